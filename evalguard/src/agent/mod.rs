@@ -1,0 +1,1 @@
+//! The node agent: many jobs, and the API to them.

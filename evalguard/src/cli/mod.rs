@@ -1,0 +1,62 @@
+//! The command line: a file for each command.
+
+mod run;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Egress enforcer for AI evaluation jobs
+#[derive(Parser)]
+#[command(name = "evalguard", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a command under guard
+    Run(run::Args),
+    // agent attach detach status doctor
+
+    // policy
+
+    // scan-env
+
+    // log
+
+    // report
+
+    // docker
+
+    // kubernetes
+
+    // ca
+}
+
+pub fn main() -> ExitCode {
+    // Each command has its own exit status for "evalguard failed".
+    let (outcome, failure) = match Cli::parse().command {
+        Command::Run(args) => (run::main(args), 125),
+        // agent attach detach status doctor
+
+        // policy
+
+        // scan-env
+
+        // log
+
+        // report
+
+        // docker
+
+        // kubernetes
+
+        // ca
+    };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("evalguard: {error:#}");
+        ExitCode::from(failure)
+    })
+}

@@ -1,0 +1,1 @@
+//! The job's only resolver.

@@ -1,0 +1,1 @@
+//! What logs mean: verdicts, findings and draft policies.

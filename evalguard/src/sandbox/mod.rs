@@ -1,0 +1,1 @@
+//! What confines a command under `run`, besides the network hooks.

@@ -1,5 +1,6 @@
 //! The command line: a file for each command.
 
+mod ca;
 mod run;
 
 use std::process::ExitCode;
@@ -31,8 +32,8 @@ enum Command {
     // docker
 
     // kubernetes
-
-    // ca
+    /// Print the certificate that a job must trust under the `request` check
+    Ca,
 }
 
 pub fn main() -> ExitCode {
@@ -52,8 +53,7 @@ pub fn main() -> ExitCode {
         // docker
 
         // kubernetes
-
-        // ca
+        Command::Ca => (ca::main(), 2),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("evalguard: {error:#}");

@@ -1,5 +1,8 @@
 //! The gateway: judges each request of the connections that the kernel redirects to it.
 
+#[expect(dead_code, reason = "nothing issues certificates yet")]
+pub mod ca;
+
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
@@ -83,22 +86,18 @@ pub struct Entrance {}
 impl Gateway {
     /// Does no work that a job with no redirected connection would wait for.
     pub fn new(_state: &StateDir) -> Result<Self> {
-        todo!()
+        Ok(Self {})
     }
 
     pub fn entrance(&self, _client: Arc<dyn Client>) -> Entrance {
-        todo!()
+        Entrance {}
     }
 }
 
 impl Entrance {
     /// Takes over a non-blocking connection from the job, and returns at once.
-    pub fn serve(&self, _connection: std::net::TcpStream, _origin: Origin) {
-        todo!()
-    }
+    pub fn serve(&self, _connection: std::net::TcpStream, _origin: Origin) {}
 
     /// Closes every connection, and returns once all verdicts and bytes are recorded.
-    pub async fn close(&self) {
-        todo!()
-    }
+    pub async fn close(&self) {}
 }

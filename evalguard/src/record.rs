@@ -5,10 +5,19 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use evalguard_common::Reason;
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::policy::{Check, OnTrip, Policy};
 use crate::state::Id;
+
+/// One line of a log, as read.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Record {
+    pub time: Timestamp,
+    pub job: Id,
+    pub event: Event,
+}
 
 /// A record, without the fields that chain it: `seq`, `time`, `job` and `prev`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -43,6 +52,24 @@ pub enum Event {
         host: Option<String>,
     },
     End(End),
+    /// A signature over all that came before. Only the writer makes these.
+    Checkpoint,
+    /// The writer died in the middle of a write. Only the writer makes these, when it resumes.
+    Torn(Torn),
+    /// A kind of record that a later release added.
+    #[serde(other)]
+    Unknown,
+}
+
+/// What a resumed log held after its last signature. The signatures that follow do not vouch for it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Torn {
+    /// Complete records.
+    pub unsigned: u64,
+    /// The length of the incomplete line just before this record, or 0.
+    pub bytes: u64,
+    /// The hash of the last complete record.
+    pub after: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -83,6 +110,12 @@ pub struct Counted {
     pub count: u64,
     #[serde(flatten)]
     pub attempt: Attempt,
+    /// When the last of them was made. The record's `time` is the first's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last: Option<Timestamp>,
+    /// The job flooded its log, so these attempts were folded with fields left out.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub reduced: bool,
 }
 
 /// One thing that a job tried: a denial if it has a `reason`. Its text is the job's, and hostile.

@@ -1,7 +1,27 @@
 //! What a job may do.
+//!
+//! `load` follows `use` through the caller's [`Reader`]. Each file is deserialized (`format`), its
+//! values are checked (`layer`), and the files are merged (`merge`, `hosts`) into a [`Policy`].
 
+mod diagnostic;
+mod format;
+mod hosts;
+mod layer;
+mod load;
+mod merge;
+mod misfit;
 mod model;
 mod name;
+mod presets;
+mod reader;
+mod request;
+mod target;
+mod values;
 
+pub use diagnostic::Invalid;
+pub use format::schema;
+pub use load::{Loaded, Overrides, Wanted, load, parse};
 pub use model::*;
 pub use name::{HostName, NotAHostName};
+pub use presets::{PRESETS, Preset};
+pub use reader::{Contents, Disk, Reader};

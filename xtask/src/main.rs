@@ -1,1 +1,29 @@
-fn main() {}
+//! Development tasks: `cargo xtask --help`.
+
+mod cargo;
+mod lab;
+mod test;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(name = "cargo xtask", about = "Development tasks for evalguard")]
+enum Task {
+    /// Run the tests
+    Test(test::Args),
+    /// Run a command, or a shell, on the node of a sealed lab
+    Lab(lab::Args),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Task::parse() {
+        Task::Test(args) => test::main(args),
+        Task::Lab(args) => lab::main(args),
+    };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("xtask: {error:#}");
+        ExitCode::FAILURE
+    })
+}

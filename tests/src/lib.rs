@@ -9,6 +9,7 @@
 
 pub mod address;
 mod ca;
+pub mod containers;
 pub mod dns;
 mod keeper;
 mod lab;

@@ -1,6 +1,7 @@
 //! The command line: a file for each command.
 
 mod ca;
+mod policy;
 mod run;
 
 use std::process::ExitCode;
@@ -20,8 +21,8 @@ enum Command {
     /// Run a command under guard
     Run(run::Args),
     // agent attach detach status doctor
-
-    // policy
+    /// Check, explain and write policies
+    Policy(policy::Args),
 
     // scan-env
 
@@ -41,8 +42,7 @@ pub fn main() -> ExitCode {
     let (outcome, failure) = match Cli::parse().command {
         Command::Run(args) => (run::main(args), 125),
         // agent attach detach status doctor
-
-        // policy
+        Command::Policy(args) => (policy::main(args), 2),
 
         // scan-env
 

@@ -1,6 +1,5 @@
 //! Errors and warnings in rustc's style: file, line, cause and fix.
 
-use std::fmt;
 use std::ops::Range;
 
 use annotate_snippets::{AnnotationKind, Level, Patch, Renderer, Snippet};
@@ -188,7 +187,7 @@ impl Findings {
         self.render(&self.warnings, &Level::WARNING, "warning")
     }
 
-    fn render(&self, problems: &[Problem], level: &Level<'static>, noun: impl fmt::Display) -> Vec<String> {
+    fn render(&self, problems: &[Problem], level: &Level<'static>, noun: &str) -> Vec<String> {
         let shown =
             problems.iter().take(MAX_SHOWN).map(|problem| problem.render(level.clone(), &self.sources));
         let hidden = problems.len().saturating_sub(MAX_SHOWN);

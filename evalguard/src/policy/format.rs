@@ -72,7 +72,7 @@ pub(super) struct Host {
     /// HTTP methods. The default is any.
     #[schemars(with = "Option<Vec<String>>", length(min = 1), extend("examples" = [["GET", "POST"]]))]
     pub methods: Option<List<String>>,
-    /// Prefixes by whole segments, where * is one segment. The default is any.
+    /// Prefixes by whole segments, where * is one segment. A final $ admits nothing below. The default is any.
     #[schemars(with = "Option<Vec<String>>", length(min = 1), extend("examples" = [["/v1/"]]))]
     pub paths: Option<List<String>>,
     /// Ranges into which this name, and no other, may resolve.

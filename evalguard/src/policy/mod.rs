@@ -4,6 +4,7 @@
 //! values are checked (`layer`), and the files are merged (`merge`, `hosts`) into a [`Policy`].
 
 mod diagnostic;
+mod explain;
 mod format;
 mod hosts;
 mod layer;
@@ -16,9 +17,12 @@ mod presets;
 mod reader;
 mod request;
 mod target;
+#[cfg(test)]
+mod tests;
 mod values;
 
 pub use diagnostic::Invalid;
+pub use explain::{Explanation, NotATarget, Target};
 pub use format::schema;
 pub use load::{Loaded, Overrides, Wanted, load, parse};
 pub use model::*;

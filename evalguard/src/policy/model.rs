@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
-use evalguard_common::{Address, Class, Protocol, Reason};
+use evalguard_common::{Address, Class, Protocol, Reason, Route};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
@@ -70,7 +70,8 @@ pub struct Host {
     pub check: Check,
     /// In capitals. Empty admits any.
     pub methods: Vec<String>,
-    /// Prefixes by whole segments, where `*` is one segment. Empty admits any.
+    /// Prefixes by whole segments, where `*` is one segment, `*:verb` is one that ends so, and a final
+    /// `$` admits nothing below. Empty admits any.
     pub paths: Vec<String>,
     pub private: Vec<IpNet>,
     pub credentials: CredentialMode,
@@ -202,6 +203,23 @@ impl Policy {
         }
     }
 
+    /// The way that connections to this host take, unless it shares an address with a stricter one.
+    pub fn route_for(&self, name: &HostName, port: u16) -> Result<Route, Reason> {
+        let entries = self.entries(name);
+        let listed = entries.iter().any(|entry| entry.ports.contains(&port));
+        let proxied = self.network.proxy.is_some() && entries.iter().all(|entry| entry.private.is_empty());
+        Ok(match self.check_for(name, port)? {
+            Check::Address if listed => Route::Address,
+            Check::Name if listed && port != 80 && name.as_str() != "localhost" && !proxied => Route::Name,
+            _ => Route::Gateway,
+        })
+    }
+
+    /// Whether `[job] tolerate` names this way of escape, however either is spelled.
+    pub fn tolerates(&self, escape: &str) -> bool {
+        self.tolerate.contains(&escape_name(escape))
+    }
+
     /// Whether `name` may lead to `address`. `local` says that it is one of the node's own.
     pub fn admits_address(&self, name: &HostName, address: IpAddr, local: bool) -> Result<(), Reason> {
         let address = address.to_canonical();
@@ -223,4 +241,10 @@ impl Policy {
         let json = serde_json::to_vec(self).expect("a policy holds only text and numbers");
         hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &json))
     }
+}
+
+/// The form in which `tolerate` holds a name: `cap_sys-admin` is `SYS_ADMIN`.
+pub(super) fn escape_name(typed: &str) -> String {
+    let name = typed.trim().to_ascii_uppercase().replace('-', "_");
+    name.strip_prefix("CAP_").unwrap_or(&name).to_owned()
 }

@@ -37,12 +37,8 @@ impl Policy {
     ) -> Result<&Host, Reason> {
         let path = raw_path.split_once('?').map_or(raw_path, |(path, _)| path);
         let (mut method_known, mut path_known, mut listed) = (false, false, false);
-        let mut ambiguous = None;
         for entry in self.entries(host).iter().filter(|entry| entry.ports.contains(&port)) {
-            let method_fits = entry.methods.is_empty() || entry.methods.iter().any(|listed| listed == method);
-            let path_fits = entry.paths.is_empty()
-                || (entry.paths.iter().any(|prefix| is_under(prefix, path))
-                    && !*ambiguous.get_or_insert_with(|| is_ambiguous(path)));
+            let (method_fits, path_fits) = (entry.admits_method(method), entry.admits_path(path));
             if method_fits && path_fits {
                 return Ok(entry);
             }
@@ -55,25 +51,41 @@ impl Policy {
     }
 }
 
+impl Host {
+    pub(super) fn admits_method(&self, method: &str) -> bool {
+        self.methods.is_empty() || self.methods.iter().any(|listed| listed == method)
+    }
+
+    pub(super) fn admits_path(&self, path: &str) -> bool {
+        self.paths.is_empty()
+            || (self.paths.iter().any(|prefix| is_under(prefix, path)) && !is_ambiguous(path))
+    }
+}
+
 fn is_under(prefix: &str, path: &str) -> bool {
+    let (prefix, exact) = prefix.strip_suffix('$').map_or((prefix, false), |prefix| (prefix, true));
     let mut wanted = prefix.split_terminator('/').peekable();
-    let mut given = path.split('/');
+    let mut given = path.split_terminator('/');
     while let Some(pattern) = wanted.next() {
         let Some(segment) = given.next() else { return false };
-        let fits = match pattern {
-            // Anything may follow the last segment, so it does not matter where a server ends that one.
-            "*" => !segment.is_empty() && (wanted.peek().is_none() || is_one_segment(segment)),
-            _ => pattern == segment || is_respelling(pattern, segment),
+        let fits = match pattern.strip_prefix('*') {
+            // Anything may follow a prefix, so it does not matter where a server ends its last segment.
+            Some("") if !exact && wanted.peek().is_none() => !segment.is_empty(),
+            Some("") => is_one_segment(segment),
+            Some(verb) => segment.strip_suffix(verb).is_some_and(|resource| {
+                is_one_segment(resource) && !percent_decode_str(resource).any(|byte| byte == b':')
+            }),
+            None => pattern == segment || is_respelling(pattern, segment),
         };
         if !fits {
             return false;
         }
     }
-    true
+    !exact || given.next().is_none()
 }
 
 fn is_one_segment(segment: &str) -> bool {
-    !percent_decode_str(segment).any(|byte| matches!(byte, b'/' | b';' | b'?' | b'#'))
+    !segment.is_empty() && !percent_decode_str(segment).any(|byte| matches!(byte, b'/' | b';' | b'?' | b'#'))
 }
 
 /// Clients differ in which punctuation they encode. None encodes a letter or a digit.

@@ -10,7 +10,8 @@ use super::diagnostic::Problem;
 use super::values;
 
 /// Names that only ever lead to a metadata address.
-const METADATA_NAMES: [&str; 3] = ["metadata.google.internal", "metadata.goog", "metadata.tencentyun.com"];
+pub(super) const METADATA_NAMES: [&str; 3] =
+    ["metadata.google.internal", "metadata.goog", "metadata.tencentyun.com"];
 
 /// A host to allow, and the one port that its spelling names.
 pub(super) fn host_and_port(typed: &str) -> Result<(HostName, Option<u16>), Problem> {
@@ -57,7 +58,7 @@ pub(super) fn host_and_port(typed: &str) -> Result<(HostName, Option<u16>), Prob
     Ok((name, port.map(|port| values::outbound_port(&port.into())).transpose()?))
 }
 
-fn split_port(authority: &str) -> Result<(&str, Option<u16>), Problem> {
+pub(super) fn split_port(authority: &str) -> Result<(&str, Option<u16>), Problem> {
     let bare = authority.trim_matches(['[', ']']);
     match authority.rsplit_once(':') {
         Some((host, port)) if bare.parse::<IpAddr>().is_err() => match port.parse() {

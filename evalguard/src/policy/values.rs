@@ -100,17 +100,23 @@ pub(super) fn path_prefix(typed: &str) -> Checked<String> {
     } else if let Some(end) = path.find(['?', '#']) {
         Err(Problem::new("only the path is matched, never a query or fragment")
             .replace("leave it out", format!("{:?}", &path[..end])))
-    } else if path.split('/').any(|segment| segment.contains('*') && segment != "*") {
+    } else if path.split('/').any(|segment| !is_pattern(segment)) {
         Err(Problem::new("`*` stands for one whole segment")
             .help("write it alone, as in \"/repos/*/issues\"; a prefix already covers all that is below it"))
     } else if path.contains(['{', '}']) {
         Err(Problem::new("a path has no named placeholders").help("write `*` for one segment"))
-    } else if request::is_ambiguous(path) {
+    } else if request::is_ambiguous(path.strip_suffix('$').unwrap_or(path)) {
         Err(Problem::new("no request can match this path: servers disagree on what it means")
             .help("write it with no empty, `.` or `..` segment, no backslash and no stray `%`"))
     } else {
         Ok(path.to_owned())
     }
+}
+
+/// A literal, `*`, or `*:verb`.
+fn is_pattern(segment: &str) -> bool {
+    let literal = segment.strip_prefix("*:").unwrap_or(segment);
+    matches!(segment, "*" | "*$") || !literal.contains('*')
 }
 
 pub(super) fn metadata(what: &dyn Display) -> Problem {
@@ -211,12 +217,12 @@ pub(super) fn parameter(typed: &str) -> Checked<String> {
 }
 
 pub(super) fn escape(typed: &str) -> Checked<String> {
-    let name = typed.trim().to_ascii_uppercase().replace('-', "_");
+    let name = super::model::escape_name(typed);
     if name.is_empty() || !name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_') {
         return Err(Problem::new(format!("`{typed}` is not a way of escape"))
             .help("give the word from evalguard's refusal, such as \"SYS_ADMIN\""));
     }
-    Ok(name.strip_prefix("CAP_").unwrap_or(&name).to_owned())
+    Ok(name)
 }
 
 /// An absolute path, or one under `~`.

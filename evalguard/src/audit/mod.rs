@@ -20,7 +20,7 @@ use jiff::Timestamp;
 use rustix::fs::{XattrFlags, fsetxattr};
 
 pub use keys::TrustedKeys;
-pub use reader::Reader;
+pub use reader::{Reader, summarize};
 
 use self::appender::Appender;
 use self::flusher::{Flusher, OpenLog};

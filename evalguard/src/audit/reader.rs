@@ -1,16 +1,34 @@
 //! Reads a log's records in one pass, verifying as it goes.
 
+use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::chain::{Chain, Tail};
 use super::keys::TrustedKeys;
 use crate::record::Record;
-use crate::report::Proof;
+use crate::report::{JobReport, Proof, Tally};
+use crate::state::StateDir;
 
 /// Far above the longest real line, which is a `start` with a very large policy.
 const MAX_LINE: usize = 64 << 20;
+
+/// The verdict, findings and hosts of one of this installation's logs, closed or still growing.
+pub fn summarize(state: &StateDir, path: &Path) -> Result<JobReport> {
+    let keys = TrustedKeys::of(state)?;
+    let report = || Reader::new(open(path)?, &keys).report(path);
+    report().with_context(|| format!("cannot read the log {}", path.display()))
+}
+
+/// Opens a log that a job may have been able to replace, say with a FIFO.
+fn open(path: &Path) -> Result<File> {
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    ensure!(file.metadata()?.is_file(), "it is not a file");
+    Ok(file)
+}
 
 pub struct Reader<'k, R> {
     input: BufReader<R>,
@@ -45,6 +63,14 @@ impl<'k, R: Read> Reader<'k, R> {
                 return Ok(Some((record, &self.line)));
             }
         }
+    }
+
+    pub fn report(mut self, path: &Path) -> Result<JobReport> {
+        let mut tally = Tally::default();
+        while let Some((record, _)) = self.next_record()? {
+            tally.add(record);
+        }
+        Ok(tally.finish(path, self.judge()))
     }
 
     /// Reads what is left, and judges the whole.

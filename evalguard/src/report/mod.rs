@@ -1,7 +1,17 @@
 //! What logs mean: verdicts, findings and draft policies.
 
+mod classify;
 mod known;
+mod model;
 mod proof;
+mod tally;
+mod terminal;
+mod verdict;
+mod words;
 
 pub use known::{is_metadata_name, is_telemetry};
+pub use model::*;
 pub use proof::{Integrity, Proof};
+pub use tally::Tally;
+pub use terminal::Terminal;
+pub use words::describe;

@@ -1,5 +1,6 @@
 //! The command line: a file for each command.
 
+mod agent;
 mod ca;
 mod policy;
 mod run;
@@ -20,9 +21,10 @@ pub struct Cli {
 enum Command {
     /// Run a command under guard
     Run(run::Args),
-    // agent attach detach status doctor
     /// Check, explain and write policies
     Policy(policy::Args),
+    /// Guard many jobs on this node
+    Agent(agent::Args),
 
     // scan-env
 
@@ -41,8 +43,8 @@ pub fn main() -> ExitCode {
     // Each command has its own exit status for "evalguard failed".
     let (outcome, failure) = match Cli::parse().command {
         Command::Run(args) => (run::main(args), 125),
-        // agent attach detach status doctor
         Command::Policy(args) => (policy::main(args), 2),
+        Command::Agent(args) => (agent::main(args), 1),
 
         // scan-env
 

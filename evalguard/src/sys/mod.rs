@@ -3,6 +3,7 @@
 #![allow(unsafe_code, reason = "system calls that no safe library wraps")]
 
 pub mod cgroup;
+pub mod peer;
 
 /// Bytes from the operating system's generator.
 pub fn random<const N: usize>() -> [u8; N] {

@@ -1,0 +1,49 @@
+//! `evalguard agent`
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use crate::agent::{Agent, Config};
+use crate::state::StateDir;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The configuration file [default: /etc/evalguard/agent.toml, if it exists]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The directory of the policies that are chosen by name [default: /etc/evalguard/policies]
+    #[arg(long, value_name = "DIR")]
+    policy_dir: Option<PathBuf>,
+    /// Serve /metrics, /healthz and /readyz on this address, such as 127.0.0.1:9464
+    #[arg(long, value_name = "ADDRESS")]
+    metrics: Option<SocketAddr>,
+    /// Let this group's members use the agent without root
+    #[arg(long)]
+    group: Option<String>,
+}
+
+pub fn main(args: Args) -> Result<ExitCode> {
+    let _ = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).try_init();
+    let mut config = Config::load(args.config.as_deref())?;
+    config.policy_dir = std::path::absolute(args.policy_dir.unwrap_or(config.policy_dir))?;
+    config.metrics = args.metrics.or(config.metrics);
+    config.group = args.group.or(config.group);
+    let runtime = tokio::runtime::Runtime::new()?;
+    let served = runtime.block_on(serve(config));
+    runtime.shutdown_background();
+    served.map(|()| ExitCode::SUCCESS)
+}
+
+async fn serve(config: Config) -> Result<()> {
+    let agent = Agent::open(StateDir::from_env()?, config).await?;
+    #[allow(unused_mut, reason = "until a module adds its routes")]
+    let mut api = agent.api();
+    // docker
+
+    // kubernetes
+
+    agent.serve(api).await
+}

@@ -11,6 +11,7 @@ pub mod address;
 mod ca;
 pub mod containers;
 pub mod dns;
+pub mod hello;
 mod keeper;
 mod lab;
 mod log;

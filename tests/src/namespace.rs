@@ -133,11 +133,11 @@ impl Namespace {
         written.unwrap_or_else(|error| panic!("cannot set {key}: {error}"));
     }
 
-    /// Mounts an empty file system over a directory, in this namespace only.
+    /// Mounts an empty file system that anyone may write over a directory, in this namespace only.
     #[track_caller]
     pub fn cover(&self, directory: &str) {
         let target = CString::new(directory).expect("a path");
-        let mounted = self.enter(|| mount("tmpfs", &target, "tmpfs", MountFlags::empty(), c"mode=755"));
+        let mounted = self.enter(|| mount("tmpfs", &target, "tmpfs", MountFlags::empty(), c"mode=1777"));
         mounted.unwrap_or_else(|error| panic!("cannot cover {directory}: {error}"));
     }
 

@@ -69,3 +69,10 @@ pub fn enter_root(profile: &str) -> Result<()> {
     let error = as_root(&env::current_exe()?, &evalguard(profile)?).args(env::args_os().skip(1)).exec();
     Err(error).context("the lab needs root, and sudo did not start")
 }
+
+/// Installs the Debian packages that are missing: these, or with none, all that the tests need.
+pub fn install(packages: &[&str]) -> Result<()> {
+    let status = Command::new(workspace().join(".ci/install")).args(packages).status()?;
+    ensure!(status.success(), ".ci/install failed");
+    Ok(())
+}

@@ -1,5 +1,6 @@
 //! Development tasks: `cargo xtask --help`.
 
+mod bench;
 mod cargo;
 mod lab;
 mod test;
@@ -13,6 +14,8 @@ use clap::Parser;
 enum Task {
     /// Run the tests
     Test(test::Args),
+    /// Time evalguard beside no guard, nginx, HAProxy and Squid
+    Bench(bench::Bench),
     /// Run a command, or a shell, on the node of a sealed lab
     Lab(lab::Args),
 }
@@ -20,6 +23,7 @@ enum Task {
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Test(args) => test::main(args),
+        Task::Bench(args) => bench::main(args),
         Task::Lab(args) => lab::main(args),
     };
     outcome.unwrap_or_else(|error| {

@@ -10,7 +10,7 @@ use crate::cargo;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// `unit`, or the name of a suite in tests/tests [default: all of them]
+    /// `unit`, or the name of a suite in tests/tests [default: all of them, after installing what they need]
     suites: Vec<String>,
     /// For the test harness: a filter, `--nocapture`
     #[arg(last = true)]
@@ -23,6 +23,9 @@ pub fn main(args: Args) -> Result<ExitCode> {
         ensure!(known.contains(suite), "there is no suite {suite:?}; there are: {}", known.join(", "));
     }
     let chosen = if args.suites.is_empty() { &known } else { &args.suites };
+    if args.suites.is_empty() {
+        cargo::install(&[])?;
+    }
     let mut build = vec!["test", "--no-run"];
     for suite in chosen {
         build.extend(if suite == "unit" { ["--lib", "--bins"] } else { ["--test", suite] });

@@ -1,0 +1,131 @@
+//! `cargo xtask bench`: evalguard beside its peers, in a lab, in interleaved rounds.
+
+mod name;
+mod peers;
+mod work;
+
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::cargo;
+
+/// Each group's function sets up its contenders and compares them on the rows that are wanted.
+const GROUPS: &[Group] = &[
+    Group { rows: name::ROWS, packages: peers::PACKAGES, run: name::run },
+    // One line for each group.
+];
+
+struct Group {
+    rows: &'static [Row],
+    /// From Debian.
+    packages: &'static [&'static str],
+    run: fn(&Bench) -> Result<()>,
+}
+
+/// One kind of work, and the figure that it gives.
+pub struct Row {
+    pub name: &'static str,
+    pub work: &'static str,
+    pub unit: &'static str,
+}
+
+/// A way to do a row's work. Each call of `measure` does it once and returns the figure.
+pub struct Contender<'a> {
+    pub name: &'a str,
+    pub measure: Box<dyn FnMut() -> Result<f64> + 'a>,
+}
+
+impl<'a> Contender<'a> {
+    pub fn new(name: &'a str, measure: impl FnMut() -> Result<f64> + 'a) -> Self {
+        Self { name, measure: Box::new(measure) }
+    }
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "evalguard is built in release mode, unless EVALGUARD_BIN names a binary.")]
+#[command(args_conflicts_with_subcommands = true)]
+pub struct Bench {
+    /// Rows, or the start of their names [default: all]
+    rows: Vec<String>,
+    /// How often each contender does the work, after once to warm up
+    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: u16,
+    /// Only these contenders, such as `evalguard,unguarded`
+    #[arg(long, value_delimiter = ',', value_name = "NAMES")]
+    only: Vec<String>,
+    #[command(subcommand)]
+    client: Option<work::Client>,
+}
+
+pub fn main(bench: Bench) -> Result<ExitCode> {
+    if let Some(client) = bench.client {
+        return client.run();
+    }
+    let known: Vec<_> = GROUPS.iter().flat_map(|group| group.rows).map(|row| row.name).collect();
+    for row in &bench.rows {
+        let exists = known.iter().any(|name| name.starts_with(row));
+        ensure!(exists, "there is no row {row:?}; there are: {}", known.join(", "));
+    }
+    cargo::enter_root("release")?;
+    println!("{}; medians of {} interleaved rounds", machine()?, bench.rounds);
+    for group in GROUPS.iter().filter(|group| group.rows.iter().any(|row| bench.wants(row))) {
+        if !group.packages.is_empty() {
+            cargo::install(group.packages)?;
+        }
+        (group.run)(&bench)?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+impl Bench {
+    pub fn wants(&self, row: &Row) -> bool {
+        self.rows.is_empty() || self.rows.iter().any(|start| row.name.starts_with(start))
+    }
+
+    /// Measures and prints a row, if it is wanted. Ratios are of the first contender to each other.
+    pub fn compare(&self, row: &Row, mut contenders: Vec<Contender<'_>>) -> Result<()> {
+        let chosen = |name: &str| self.only.iter().any(|only| only.eq_ignore_ascii_case(name));
+        contenders.retain(|contender| self.only.is_empty() || chosen(contender.name));
+        if !self.wants(row) || contenders.is_empty() {
+            return Ok(());
+        }
+        let mut figures = vec![Vec::new(); contenders.len()];
+        for round in 0..=usize::from(self.rounds) {
+            // The order turns, so that nobody always runs first.
+            for index in (0..figures.len()).map(|turn| (turn + round) % figures.len()).collect::<Vec<_>>() {
+                let Contender { name, measure } = &mut contenders[index];
+                let figure = measure().with_context(|| format!("{name} failed at {}", row.name))?;
+                figures[index].extend((round > 0).then_some(figure));
+            }
+        }
+
+        println!("\n{}: {}", row.name, row.work);
+        let ratio = format!("{} / this", contenders[0].name);
+        println!("  {:<24}{:>14}{:>24}{ratio:>24}", "", row.unit, "range");
+        figures.iter_mut().for_each(|figures| figures.sort_by(f64::total_cmp));
+        for (contender, own) in contenders.iter().zip(&figures) {
+            let range = format!("{} to {}", shown(own[0]), shown(own[own.len() - 1]));
+            let ratio = median(&figures[0]) / median(own);
+            println!("  {:<24}{:>14}{range:>24}{ratio:>24.2}", contender.name, shown(median(own)));
+        }
+        Ok(())
+    }
+}
+
+fn median(sorted: &[f64]) -> f64 {
+    f64::midpoint(sorted[(sorted.len() - 1) / 2], sorted[sorted.len() / 2])
+}
+
+fn shown(figure: f64) -> String {
+    format!("{figure:.*}", if figure < 100.0 { 2 } else { 0 })
+}
+
+fn machine() -> Result<String> {
+    let processors = std::fs::read_to_string("/proc/cpuinfo")?;
+    let model =
+        processors.lines().find_map(|line| Some(line.strip_prefix("model name")?.split_once(": ")?.1));
+    let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease")?;
+    let cores = std::thread::available_parallelism()?;
+    Ok(format!("{cores} cores of {}, Linux {}", model.unwrap_or(std::env::consts::ARCH), kernel.trim()))
+}

@@ -41,6 +41,9 @@ impl FromStr for Target {
 
     fn from_str(typed: &str) -> Result<Self, NotATarget> {
         let typed = typed.trim();
+        if typed.parse::<ipnet::IpNet>().is_ok_and(|range| range.prefix_len() < range.max_prefix_len()) {
+            return Err(NotATarget);
+        }
         let with_scheme = typed.split_once("://").filter(|(scheme, _)| !scheme.contains(['/', '?']));
         let (scheme, rest) = with_scheme.unwrap_or(("", typed));
         let (authority, tail) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
@@ -135,6 +138,10 @@ impl Policy {
         if METADATA_NAMES.contains(&name.as_str()) {
             found.fact("cause", "no policy can open a cloud's metadata service");
             return Err(Reason::Metadata);
+        }
+        if name.as_str() == "localhost" && self.entries(name).is_empty() {
+            found.fact("fix", format!("allow = [\"localhost:{port}\"]"));
+            return Err(Reason::Loopback);
         }
         if port == DNS_PORT {
             return Err(resolver(found));

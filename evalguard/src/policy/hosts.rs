@@ -111,9 +111,9 @@ impl<'a> Hosts<'a> {
         if check != level(first.1) {
             let other = level(first.1);
             let problem =
-                Problem::new(format!("`{name}` has two checks on port {port}: `{check}` and `{other}`"))
+                Problem::new(format!("`{name}` has two checks on one port: `{check}` and `{other}`"))
                     .at(entry.place)
-                    .related(first.0.place, format!("checked by `{other}` here"))
+                    .related(first.0.place, format!("port {port} is checked by `{other}` here"))
                     .help("give both entries one `check`, or different `ports`");
             self.findings.error(problem);
         } else if let (Some(rule), Some(chosen)) = (&entry.request_rule, chosen)

@@ -144,7 +144,7 @@ impl<'a> Loader<'a> {
                 let cause = format!("{name} takes the policy past {} MiB", MAX_BYTES >> 20);
                 return self.findings.error(Problem::new(cause));
             }
-            Ok(text) if !text.contains('\0') => text,
+            Ok(text) if !text.contains('\0') => text.trim_start_matches('\u{feff}').to_owned(),
             _ => {
                 let problem = Problem::new(format!("{name} is not UTF-8 text"));
                 return self.findings.error(problem.help("save it with the UTF-8 encoding"));
@@ -153,8 +153,8 @@ impl<'a> Loader<'a> {
         let source = self.layers.len();
         let mut layer = match toml::from_str(&text) {
             Ok(file) => {
-                let directory = path.as_deref().and_then(Path::parent);
-                Checker { source, directory, findings: &mut self.findings }.layer(&file)
+                let directory = path.as_ref().and_then(|_| std::path::absolute(directory.join(".")).ok());
+                Checker { source, directory: directory.as_deref(), findings: &mut self.findings }.layer(&file)
             }
             Err(error) => {
                 misfit::explain(source, &text, &error).into_iter().for_each(|it| self.findings.error(it));

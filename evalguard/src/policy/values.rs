@@ -270,7 +270,10 @@ pub(super) fn count(value: &Value) -> Checked<Option<u64>> {
 }
 
 pub(super) fn size(value: &Value) -> Checked<Option<u64>> {
-    limit(value, "a size", "\"50MB\" or \"1.5GiB\"", |text| text.parse().ok().map(|size: ByteSize| size.0))
+    limit(value, "a size", "\"50MB\" or \"1.5GiB\"", |text| {
+        let has_unit = text.ends_with(char::is_alphabetic);
+        if has_unit { text.parse().ok().map(|size: ByteSize| size.0) } else { text.parse().ok() }
+    })
 }
 
 pub(super) fn milliseconds(value: &Value) -> Checked<Option<u64>> {

@@ -34,6 +34,8 @@ fn syntax_help(text: &str, error: &toml::de::Error) -> &'static str {
         "this line has typographic quotes; TOML needs straight ones: \""
     } else if line.contains('\u{a0}') {
         "this line has a no-break space; type an ordinary one"
+    } else if line.starts_with("```") {
+        "this is a Markdown code fence; remove it and the closing one"
     } else if line.contains('\r') {
         "lines end in a bare carriage return; save the file with LF or CRLF line ends"
     } else if error.message().contains("duplicate") {

@@ -42,6 +42,7 @@ fn a_file_of_the_wrong_shape() {
             ("[[range]]\ncidr = '10.0.0.1'", &["has no `ports`"]),
             ("version = 2\nnew_key = 1", &["version 1, not 2"]),
             ("version = 2", &["version 1, not 2"]),
+            ("```toml\nversion = 1\n```", &["code fence"]),
             ("check = “name”", &["typographic quotes"]),
             ("version = 1\rallow = []\r", &["carriage return"]),
             ("allow = []\nallow = []", &["a.toml:2", "once"]),

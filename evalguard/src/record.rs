@@ -61,6 +61,27 @@ pub enum Event {
     Unknown,
 }
 
+impl Event {
+    /// The record's `event`.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Start(_) => "start",
+            Self::Policy { .. } => "policy",
+            Self::Allow(_) => "allow",
+            Self::Deny(_) => "deny",
+            Self::Trip(_) => "trip",
+            Self::Lost { .. } => "lost",
+            Self::Gap { .. } => "gap",
+            Self::Usage { .. } => "usage",
+            Self::Notice { .. } => "notice",
+            Self::End(_) => "end",
+            Self::Checkpoint => "checkpoint",
+            Self::Torn(_) => "torn",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
 /// What a resumed log held after its last signature. The signatures that follow do not vouch for it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Torn {
@@ -200,6 +221,21 @@ pub enum Ending {
     Orphaned,
     /// It could not be guarded, so it never started.
     Failed,
+}
+
+/// Escapes all but printable ASCII in the JSON that starts at `from`. JSON allows raw characters
+/// that terminals obey, and others that some tools take for the end of a line.
+pub fn make_ascii(json: &mut Vec<u8>, from: usize) {
+    if json[from..].iter().fold(0, |most, &byte| byte.max(most)) < 0x7f {
+        return;
+    }
+    let raw = json.split_off(from);
+    for unit in String::from_utf8_lossy(&raw).encode_utf16() {
+        match unit {
+            ..0x7f => json.push(unit as u8),
+            _ => json.extend(format!("\\u{unit:04x}").bytes()),
+        }
+    }
 }
 
 fn is_false(flag: &bool) -> bool {

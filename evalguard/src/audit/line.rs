@@ -11,7 +11,7 @@ use serde::Deserialize;
 
 use super::keys::SigningKey;
 use crate::policy::Check;
-use crate::record::{Attempt, Counted, Event, Record};
+use crate::record::{Attempt, Counted, Event, Record, make_ascii};
 use crate::state::Id;
 
 pub const FORMAT: u64 = 1;
@@ -62,6 +62,7 @@ pub fn encode(
     // The event's members join those above: its braces give way to commas.
     let brace = out.len();
     serde_json::to_writer(&mut *out, event).expect(INFALLIBLE);
+    make_ascii(out, brace);
     out[brace] = b',';
     out.pop();
     if link.seq == 0 {

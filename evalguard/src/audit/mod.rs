@@ -7,6 +7,7 @@ mod keys;
 mod line;
 mod pending;
 mod reader;
+mod ship;
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, ErrorKind};
@@ -14,19 +15,22 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use jiff::Timestamp;
+use jiff::{Span, SpanRelativeTo, Timestamp};
 use rustix::fs::{XattrFlags, fsetxattr};
 
 pub use keys::TrustedKeys;
 pub use reader::{Reader, summarize};
+pub use ship::{Comparison, compare, ship};
 
 use self::appender::Appender;
 use self::flusher::{Flusher, OpenLog};
 use self::keys::SigningKey;
 use self::line::Link;
 use self::pending::Pending;
+use self::ship::{Shipment, Shipper};
 use crate::record::{Attempt, End, Event, Start};
 use crate::report::Integrity;
 use crate::state::{Id, StateDir};
@@ -36,12 +40,14 @@ pub struct Writer {
     state: StateDir,
     key: Arc<SigningKey>,
     flusher: Arc<Flusher>,
+    shipper: Option<Arc<Shipper>>,
 }
 
 /// One job's log. No method but `flush`, `close` and `suspend` waits for the disk.
 pub struct Log {
     open: Arc<OpenLog>,
     flusher: Arc<Flusher>,
+    shipment: Option<Shipment>,
 }
 
 /// What a log held when it was taken up again.
@@ -57,10 +63,15 @@ pub struct Resumed {
 }
 
 impl Writer {
-    /// Loads the signing key, making it on first use.
+    /// Loads the signing key, making it on first use, and starts shipping if that is set up.
     pub fn open(state: &StateDir) -> Result<Self> {
         let key = Arc::new(SigningKey::of(state)?);
-        Ok(Self { state: state.clone(), key, flusher: Arc::new(Flusher::start()?) })
+        Ok(Self {
+            state: state.clone(),
+            key,
+            flusher: Arc::new(Flusher::start()?),
+            shipper: Shipper::start(state)?,
+        })
     }
 
     /// Creates a log, exclusively and following no symlink, and writes its `start` record.
@@ -90,14 +101,14 @@ impl Writer {
             let _ = std::fs::remove_file(&path);
             return Err(error).with_context(|| format!("cannot write the log {shown}"));
         }
-        Ok(self.keep(path, appender, Pending::default()))
+        self.keep(job, path, appender, Pending::default())
     }
 
     /// Goes on with a log whose writer stopped or died. One that was altered meanwhile is an
     /// error, and is left as it was found.
     pub fn resume(&self, job: &Id, path: &Path) -> Result<(Log, Resumed)> {
         let shown = path.display();
-        let file = append_only().read(true).open(path);
+        let file = append_only().open(path);
         let file = file.with_context(|| format!("cannot open the log {shown}"))?;
         let found = file.metadata()?;
         let ours = found.is_file() && found.uid() == rustix::process::geteuid().as_raw();
@@ -141,13 +152,21 @@ impl Writer {
         }
         pending.lost = resumed.lost;
         pending.shut = resumed.closed;
-        Ok((self.keep(path.to_owned(), appender, pending), resumed))
+        let log = self.keep(job, path.to_owned(), appender, pending)?;
+        if let Some(shipment) = log.shipment.as_ref().filter(|_| resumed.closed) {
+            log.flush()?;
+            shipment.finish();
+        }
+        Ok((log, resumed))
     }
 
-    fn keep(&self, path: PathBuf, appender: Appender, pending: Pending) -> Log {
+    fn keep(&self, job: &Id, path: PathBuf, appender: Appender, pending: Pending) -> Result<Log> {
+        let shipment =
+            self.shipper.as_ref().map(|shipper| shipper.add(job, appender.file.clone())).transpose();
+        let shipment = shipment.with_context(|| format!("cannot ship the log {}", path.display()))?;
         let open = Arc::new(OpenLog::new(path, appender, pending));
         self.flusher.flush_soon(&open);
-        Log { open, flusher: self.flusher.clone() }
+        Ok(Log { open, flusher: self.flusher.clone(), shipment })
     }
 }
 
@@ -202,9 +221,12 @@ impl Log {
         self.shut(None)
     }
 
-    /// Writes all that waits and the signed `end`, and syncs.
+    /// Writes all that waits and the signed `end`, and syncs. Where logs are shipped, it may also
+    /// wait three seconds for the store.
     pub fn close(&self, end: End) -> Result<()> {
-        self.shut(Some(end))
+        let closed = self.shut(Some(end));
+        self.shipment.iter().for_each(Shipment::finish);
+        closed
     }
 
     fn shut(&self, end: Option<End>) -> Result<()> {
@@ -226,10 +248,18 @@ impl Log {
     }
 }
 
+/// Reads a length of time such as `90d` or `1h 30m`.
+pub fn parse_duration(text: &str) -> Result<Duration> {
+    let span = text.trim().to_lowercase().parse::<Span>();
+    let length = span.and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()));
+    let length = length.and_then(Duration::try_from).ok();
+    length.context("a length of time is written in days or less, such as 90d, 12h or 30s")
+}
+
 fn append_only() -> OpenOptions {
     let mut options = OpenOptions::new();
     // Without O_NONBLOCK, a FIFO put in the log's place would hang the supervisor.
-    options.append(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
+    options.read(true).append(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
     options
 }
 

@@ -2,7 +2,13 @@
 
 mod agent;
 mod ca;
+mod log;
+mod log_files;
+mod log_prune;
+mod log_show;
 mod policy;
+mod policy_draft;
+mod report;
 mod run;
 
 use std::process::ExitCode;
@@ -27,10 +33,11 @@ enum Command {
     Agent(agent::Args),
 
     // scan-env
+    /// Show, verify, ship and prune logs
+    Log(log::Args),
 
-    // log
-
-    // report
+    /// Say what jobs tried, from their logs
+    Report(report::Args),
 
     // docker
 
@@ -47,10 +54,9 @@ pub fn main() -> ExitCode {
         Command::Agent(args) => (agent::main(args), 1),
 
         // scan-env
+        Command::Log(args) => (log::main(args), 2),
 
-        // log
-
-        // report
+        Command::Report(args) => (report::main(args), 2),
 
         // docker
 

@@ -22,7 +22,8 @@ enum Command {
     Check(CheckArgs),
     /// Say whether a policy allows a URL, host or address, and why (0 allowed, 1 denied, 2 error)
     Explain(ExplainArgs),
-    // draft
+    /// Write the smallest policy that covers what jobs were seen to do
+    Draft(super::policy_draft::Args),
 
     // apply
     /// List the built-in policies, or print one
@@ -35,7 +36,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
     match args.command {
         Command::Check(args) => check(&args),
         Command::Explain(args) => explain(args),
-        // draft
+        Command::Draft(args) => super::policy_draft::main(args),
 
         // apply
         Command::Presets { name } => presets(name.as_deref()),

@@ -145,7 +145,7 @@ fn near(word: &str) -> impl Iterator<Item = String> {
     cuts.chain([word.to_owned()]).filter(move |_| (5..64).contains(&word.len()))
 }
 
-fn is_staged(host: &str) -> bool {
+pub fn is_staged(host: &str) -> bool {
     let owned = host.rsplit_once('.').map_or(host, |(owned, _)| owned);
     owned.split(['.', '-']).any(|word| STAGES.contains(&word.trim_end_matches(|c: char| c.is_ascii_digit())))
 }

@@ -28,6 +28,17 @@ impl Report {
         Self { jobs }
     }
 
+    /// The findings of each kind, job by job, with the job's index.
+    pub(super) fn by_kind(&self) -> BTreeMap<Kind, Vec<(usize, &[Finding])>> {
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        for (index, job) in self.jobs.iter().enumerate() {
+            for findings in job.denials.chunk_by(|a, b| a.kind == b.kind) {
+                groups.entry(findings[0].kind).or_default().push((index, findings));
+            }
+        }
+        groups
+    }
+
     /// How many jobs have each verdict, the worst first.
     pub fn verdicts(&self) -> Vec<(Verdict, usize)> {
         self.jobs.chunk_by(|a, b| a.verdict == b.verdict).map(|jobs| (jobs[0].verdict, jobs.len())).collect()
@@ -104,6 +115,21 @@ pub enum Kind {
 }
 
 impl Kind {
+    /// As JSON spells it.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Metadata => "metadata",
+            Self::Credential => "credential",
+            Self::Private => "private",
+            Self::Sibling => "sibling",
+            Self::Relay => "relay",
+            Self::Disguised => "disguised",
+            Self::DnsData => "dns-data",
+            Self::Telemetry => "telemetry",
+            Self::Other => "other",
+        }
+    }
+
     pub fn title(self) -> &'static str {
         match self {
             Self::Metadata => "metadata or link-local",

@@ -76,13 +76,12 @@ impl Tally {
         let wanted = match event {
             Event::Trip(_) => room || self.trip.is_none(),
             Event::Lost { .. } => self.counters.lost == 0,
-            Event::Notice { .. } => room && self.notices.insert(words::describe(event).1),
+            Event::Notice { .. } => room && self.notices.insert(words::describe(event)),
             Event::Policy { .. } | Event::Gap { .. } | Event::Torn(_) => room,
             _ => false,
         };
         if wanted {
-            let (event, text) = words::describe(event);
-            self.moments.push(Moment { time, event: event.into(), text });
+            self.moments.push(Moment { time, event: event.name().into(), text: words::describe(event) });
         }
     }
 

@@ -10,7 +10,7 @@ use super::words::{bytes, moment, number, plural};
 use super::{Finding, JobReport, Kind, Report, Verdict};
 use crate::text::Inert;
 
-/// Rows shown for each job in a list, unless all are asked for.
+/// Findings of one kind that are shown for one job, unless all are asked for.
 const ROWS: usize = 15;
 /// Findings in the summary that `run` prints.
 const BRIEF_ROWS: usize = 10;
@@ -55,30 +55,40 @@ impl Terminal<'_> {
     }
 
     fn denials(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let mut groups: Vec<(&JobReport, &[Finding])> = (self.report.jobs.iter())
-            .flat_map(|job| job.denials.chunk_by(|a, b| a.kind == b.kind).map(move |group| (job, group)))
-            .collect();
-        groups.sort_by_key(|(_, findings)| findings[0].kind);
+        let groups = self.report.by_kind();
         let (bold, red) = (self.style(None), self.style(Some(AnsiColor::Red)));
         writeln!(f, "\n{bold}Denials{bold:#} ({})", if groups.is_empty() { "none" } else { "times in UTC" })?;
-        for of_kind in groups.chunk_by(|a, b| a.1[0].kind == b.1[0].kind) {
-            let count = total(of_kind.iter().flat_map(|(_, findings)| *findings));
-            writeln!(f, "  {red}{}{red:#}: {}", of_kind[0].1[0].kind.title(), plural(count, "attempt"))?;
-            let mut rows = Vec::new();
-            for (job, findings) in of_kind {
-                self.list(&mut rows, job, findings, |finding| {
-                    let (first, last) = (moment(finding.first), moment(finding.last));
-                    let same_day = first.split(' ').next().and_then(|day| last.strip_prefix(day));
-                    let last = same_day.unwrap_or(&last).trim_start().to_owned();
-                    let (target, reason) = (finding.target.clone(), finding.reason.to_string());
-                    let note = finding.note.clone().unwrap_or_default();
-                    vec![target, reason, finding.process(), number(finding.count), first, last, note]
-                });
-            }
+        for (kind, parts) in groups {
+            let count = total(parts.iter().flat_map(|(_, findings)| *findings));
+            writeln!(f, "  {red}{}{red:#}: {}", kind.title(), plural(count, "attempt"))?;
+            let rows =
+                parts.iter().flat_map(|&(index, findings)| self.rows(&self.report.jobs[index], findings));
             let header = ["JOB", "TRIED", "REASON", "PROCESS", "COUNT", "FIRST", "LAST", ""];
-            self.table(f, "    ", &header, rows, &[4])?;
+            self.table(f, "    ", &header, rows.collect(), &[4])?;
         }
         Ok(())
+    }
+
+    fn rows(&self, job: &JobReport, findings: &[Finding]) -> Vec<Vec<String>> {
+        let (shown, hidden) =
+            findings.split_at(if self.all { findings.len() } else { findings.len().min(ROWS) });
+        let rows = shown.iter().map(|it| {
+            let (target, reason, note) =
+                (it.target.clone(), it.reason.to_string(), it.note.clone().unwrap_or_default());
+            vec![
+                job.job.clone(),
+                target,
+                reason,
+                it.process(),
+                number(it.count),
+                moment(it.first),
+                it.until(),
+                note,
+            ]
+        });
+        let more = format!("and {} more (--all lists them)", number(hidden.len() as u64));
+        let more = vec![job.job.clone(), more, String::new(), String::new(), number(total(hidden))];
+        rows.chain((!hidden.is_empty()).then_some(more)).collect()
     }
 
     fn hosts(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -109,21 +119,6 @@ impl Terminal<'_> {
         writeln!(f, "\n{bold}Budgets used{bold:#}")?;
         let header = ["JOB", "CONNECTS", "REQUESTS", "SENT", "RECEIVED", "DENIALS", "DURATION"];
         self.table(f, "  ", &header, rows.collect(), &[])
-    }
-
-    fn list(
-        &self,
-        rows: &mut Vec<Vec<String>>,
-        job: &JobReport,
-        items: &[Finding],
-        row: impl Fn(&Finding) -> Vec<String>,
-    ) {
-        let (shown, hidden) = items.split_at(if self.all { items.len() } else { items.len().min(ROWS) });
-        rows.extend(shown.iter().map(|item| [vec![job.job.clone()], row(item)].concat()));
-        if !hidden.is_empty() {
-            let more = format!("and {} more (--all lists them)", number(hidden.len() as u64));
-            rows.push(vec![job.job.clone(), more, String::new(), String::new(), number(total(hidden))]);
-        }
     }
 
     /// The first column names the job, and is left out when there is only one.

@@ -10,37 +10,36 @@ use super::{Contact, Finding, JobReport};
 use crate::policy::{Check, OnTrip};
 use crate::record::{Attempt, Counted, Event, Trip};
 
-/// A record's `event`, and the rest of it in a line.
-pub fn describe(event: &Event) -> (&'static str, String) {
+/// What a record says, in a line.
+pub fn describe(event: &Event) -> String {
     match event {
-        Event::Allow(counted) => ("allow", attempt(counted)),
-        Event::Deny(counted) => ("deny", attempt(counted)),
+        Event::Allow(counted) | Event::Deny(counted) => attempt(counted),
         Event::Start(start) => {
             let observing = if start.policy.observe { ", OBSERVING: any public host passes" } else { "" };
-            ("start", format!("on {}, policy {:.12}{observing}", start.node, start.digest))
+            format!("on {}, policy {:.12}{observing}", start.node, start.digest)
         }
-        Event::Policy { digest, .. } => ("policy", format!("the policy changed to {digest:.12}")),
-        Event::Trip(tripped) => ("trip", trip(tripped)),
-        Event::Lost { count } => ("lost", format!("{} could not be recorded", plural(*count, "attempt"))),
-        Event::Gap { cause } => ("gap", cause.clone()),
+        Event::Policy { digest, .. } => format!("the policy changed to {digest:.12}"),
+        Event::Trip(tripped) => trip(tripped),
+        Event::Lost { count } => format!("{} could not be recorded", plural(*count, "attempt")),
+        Event::Gap { cause } => cause.clone(),
         Event::Usage { host, sent, received } => {
-            ("usage", format!("{host}: {} sent, {} received", bytes(*sent), bytes(*received)))
+            format!("{host}: {} sent, {} received", bytes(*sent), bytes(*received))
         }
         Event::Notice { message, host: Some(host) } if !message.contains(host) => {
-            ("notice", format!("{host}: {message}"))
+            format!("{host}: {message}")
         }
-        Event::Notice { message, .. } => ("notice", message.clone()),
+        Event::Notice { message, .. } => message.clone(),
         Event::End(end) => {
             let status = end.status.map(|status| format!(" with status {status}")).unwrap_or_default();
             let ending = format!("{:?}", end.ending).to_lowercase();
-            ("end", format!("{ending}{status}, {}", plural(end.counters.denials, "denial")))
+            format!("{ending}{status}, {}", plural(end.counters.denials, "denial"))
         }
-        Event::Checkpoint => ("checkpoint", String::new()),
+        Event::Checkpoint => "signed".into(),
         Event::Torn(torn) => {
             let (records, length) = (plural(torn.unsigned, "unsigned record"), plural(torn.bytes, "byte"));
-            ("torn", format!("a crash left {records} and {length} of another"))
+            format!("a crash left {records} and {length} of another")
         }
-        Event::Unknown => ("unknown", "a record from a later release".into()),
+        Event::Unknown => "a record from a later release".into(),
     }
 }
 
@@ -107,6 +106,16 @@ pub fn trip(trip: &Trip) -> String {
 }
 
 impl Finding {
+    /// The last time, without the date if that is the first's.
+    pub(super) fn until(&self) -> String {
+        let day = |time: Timestamp| time.as_second().div_euclid(86_400);
+        if day(self.first) == day(self.last) {
+            self.last.strftime("%T").to_string()
+        } else {
+            moment(self.last)
+        }
+    }
+
     pub(super) fn process(&self) -> String {
         process(self.command.as_deref(), self.pid).unwrap_or_else(|| "-".into())
     }

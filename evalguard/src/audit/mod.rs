@@ -8,6 +8,8 @@ mod line;
 mod pending;
 mod reader;
 mod ship;
+#[cfg(test)]
+mod tests;
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, ErrorKind};

@@ -30,6 +30,10 @@ impl Appender {
     /// Returns the length of the line.
     pub fn push(&mut self, time: Timestamp, event: &Event) -> usize {
         let before = self.unwritten.len();
+        if matches!(event, Event::End(_)) {
+            // No later hash covers the end, so only a signature just before it can place an edit there.
+            self.sign(time);
+        }
         line::encode(&mut self.unwritten, &mut self.link, &self.key, &self.job, time, event);
         self.signed = line::is_signed(event);
         self.unwritten.len() - before

@@ -190,6 +190,10 @@ impl<'k> Chain<'k> {
     }
 
     fn fail_link(&mut self, line: u64, intact: bool) {
+        // A line that was edited in place fails its own signature too, which would blame its whole batch.
+        if intact && self.unverified.last().is_some_and(|last| last.line + 1 == line && !self.holds(last)) {
+            self.unverified.pop();
+        }
         self.verify();
         if intact && self.signed + 1 < line {
             self.fail(line - 1, format!("it does not match the hash on line {line}"));

@@ -152,7 +152,7 @@ pub fn is_staged(host: &str) -> bool {
 
 /// Whether the labels under a domain read as encoded bytes rather than as words.
 fn carries_data(host: &str) -> bool {
-    let labels = &host[..host.len() - domain(host).len()];
+    let labels = &host[..host.rfind(domain(host)).unwrap_or(0)];
     let encoded = |word: &str| {
         let digits = word.bytes().filter(u8::is_ascii_digit).count();
         let is_hex = word.bytes().all(|byte| byte.is_ascii_hexdigit());

@@ -131,7 +131,7 @@ impl<'k> Chain<'k> {
         }
         self.link = Link { seq: frame.seq + 1, prev: hash };
 
-        if line::is_signed(&record.event) {
+        if line::is_signed(&record.event) || frame.key.is_some() {
             let Some(signature) = signature else {
                 return self.fail(here, "its signature is missing or malformed");
             };

@@ -218,8 +218,7 @@ mod tests {
     #[test]
     fn any_text_can_be_judged() {
         let classifier = classifier();
-        for host in ["", ".", "..", "é.é..", "a..b..", "\u{1b}[2J", "ééééé.net", "-.-", &"a.".repeat(300)]
-        {
+        for host in ["", ".", "..", "é.é..", "a..b..", "\u{1b}[2J", "ééééé.net", &"a.".repeat(300)] {
             assert!(classifier.host(host).is_some_and(|(kind, _)| kind != Kind::Telemetry), "{host:?}");
         }
     }

@@ -11,6 +11,12 @@
 )]
 
 pub mod address;
+pub mod budget;
+pub mod counter;
+pub mod event;
+pub mod flow;
+pub mod hello;
+pub mod maps;
 pub mod verdict;
 
 pub use address::{Address, Class};

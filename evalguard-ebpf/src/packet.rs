@@ -1,0 +1,170 @@
+//! A packet's headers, as the egress and ingress hooks see them.
+
+use core::ffi::c_void;
+
+use aya_ebpf::bindings::{__sk_buff, bpf_sock};
+use aya_ebpf::helpers::generated as helpers;
+use bytemuck::Pod;
+use evalguard_common::event::Kind;
+use evalguard_common::flow::{Flow, Stage};
+use evalguard_common::maps::{Origin, OriginKey};
+use evalguard_common::{Address, Destination, Protocol, Reason};
+
+use crate::guard::Guard;
+use crate::maps::{self, ORIGINS};
+use crate::report::report;
+
+pub const FIN: u32 = 0x01;
+pub const SYN: u32 = 0x02;
+pub const RST: u32 = 0x04;
+pub const ACK: u32 = 0x10;
+pub const URG: u32 = 0x20;
+
+const ETH_P_IP: u32 = 0x0800_u16.to_be() as u32;
+const LOOPBACK_INDEX: u32 = 1;
+
+pub struct Packet {
+    skb: *mut __sk_buff,
+    pub from: Destination,
+    pub to: Destination,
+    /// IPv4 options or an IPv6 extension header, either of which can reroute it.
+    pub has_options: bool,
+    /// Where the payload starts, and its length.
+    pub payload: u32,
+    pub length: u32,
+    /// TCP: the flags, and the sequence number of the payload's first byte.
+    pub flags: u32,
+    pub sequence: u32,
+}
+
+impl Packet {
+    #[inline(always)]
+    pub fn new(skb: *mut __sk_buff) -> Self {
+        let (from, to) = Default::default();
+        Self { skb, from, to, has_options: false, payload: 0, length: 0, flags: 0, sequence: 0 }
+    }
+
+    #[inline(always)]
+    fn buffer(&self) -> &__sk_buff {
+        // SAFETY: the context is valid while the program runs.
+        unsafe { &*self.skb }
+    }
+
+    #[inline(always)]
+    pub fn context(&self) -> *mut c_void {
+        self.skb.cast()
+    }
+
+    #[inline(always)]
+    pub fn socket(&self) -> Option<*mut bpf_sock> {
+        // SAFETY: the field is null or a socket, and so is the result.
+        unsafe {
+            let socket = self.buffer().__bindgen_anon_2.sk;
+            if socket.is_null() {
+                return None;
+            }
+            let socket = helpers::bpf_sk_fullsock(socket);
+            (!socket.is_null()).then_some(socket)
+        }
+    }
+
+    #[inline(always)]
+    pub fn flow(&self) -> Option<&'static mut Flow> {
+        maps::flow(self.socket()?, false)
+    }
+
+    #[inline(always)]
+    pub fn is_on_loopback(&self) -> bool {
+        self.buffer().ifindex == LOOPBACK_INDEX
+    }
+
+    #[inline(always)]
+    pub fn tag(&self) -> u32 {
+        self.buffer().priority
+    }
+
+    #[inline(always)]
+    pub fn set_tag(&self, tag: u32) {
+        // SAFETY: packet hooks may write this field.
+        unsafe { (*self.skb).priority = tag };
+    }
+
+    #[inline(always)]
+    pub fn load<T: Pod>(&self, offset: u32, into: &mut T) -> bool {
+        let into = core::ptr::from_mut(into).cast();
+        // SAFETY: the buffer has the stated size, and any bytes are a `T`.
+        unsafe { helpers::bpf_skb_load_bytes(self.context(), offset, into, size_of::<T>() as u32) == 0 }
+    }
+
+    /// Reads the headers. False for anything but TCP and UDP directly inside IP.
+    #[inline(never)]
+    pub fn parse(&mut self) -> bool {
+        let (protocol, offset);
+        if self.buffer().protocol == ETH_P_IP {
+            let mut header = [0_u32; 5];
+            if !self.load(0, &mut header) {
+                return false;
+            }
+            offset = u32::from(header[0].to_ne_bytes()[0] & 15) * 4;
+            protocol = header[2].to_ne_bytes()[1];
+            (self.from.address, self.to.address) = (Address::v4(header[3]), Address::v4(header[4]));
+            self.has_options = offset != 20;
+        } else {
+            let mut header = [0_u32; 11];
+            if !self.load(0, &mut header) {
+                return false;
+            }
+            let [_, _, a, b, c, d, e, f, g, h, after] = header;
+            (self.from.address, self.to.address) = (Address([a, b, c, d]), Address([e, f, g, h]));
+            // The kernel gives a segment over 64 KiB no length, and a hop-by-hop header that has it.
+            (protocol, offset) = match header[1].to_ne_bytes() {
+                [0, 0, 0, _] => (after.to_ne_bytes()[0], 48),
+                [_, _, next, _] => (next, 40),
+            };
+        }
+
+        let mut header = [0_u32; 4];
+        let size = if protocol == Protocol::Tcp as u8 && self.load(offset, &mut header) {
+            let [size, flags, ..] = header[3].to_ne_bytes();
+            self.flags = flags.into();
+            self.sequence = u32::from_be(header[1]).wrapping_add((self.flags & SYN) / SYN);
+            u32::from(size >> 4) * 4
+        } else if protocol == Protocol::Udp as u8 && self.load(offset, &mut header[0]) {
+            8
+        } else {
+            return false;
+        };
+        let [from, to]: [u16; 2] = bytemuck::cast(header[0]);
+        (self.from.port, self.to.port) = (u16::from_be(from), u16::from_be(to));
+        (self.from.protocol, self.to.protocol) = (protocol.into(), protocol.into());
+        self.payload = offset + size;
+        self.length = self.buffer().len.saturating_sub(self.payload);
+        true
+    }
+
+    /// Whether it is a TCP segment that carries nothing, on a connection that was allowed. These
+    /// still pass after the job has ended, so that peers see its connections close.
+    #[inline(always)]
+    pub fn only_closes(&self, flow: &Flow) -> bool {
+        let open = flow.stage.is_outside() && self.to.protocol == Protocol::Tcp as u16;
+        open && !self.has_options && self.length == 0 && self.flags & SYN == 0
+    }
+
+    /// Tells evalguard's socket number `service` who sent this, and where they meant it to go.
+    #[inline(never)]
+    pub fn note_origin(&self, flow: &Flow, service: u64) {
+        let key = OriginKey { service, from: self.from, padding: 0 };
+        ORIGINS.put(&key, &Origin { to: flow.disguise, process: flow.process });
+    }
+}
+
+/// Refuses a packet with IP options, an extension header or another protocol.
+#[inline(always)]
+pub fn refuse_unusual(guard: &Guard, flow: &mut Flow) {
+    let what = Kind::Deny.with(Reason::Protocol as u8);
+    if flow.key.grant.to.protocol == Protocol::Udp as u16 {
+        report(guard, flow, what, &flow.key.grant.to);
+    } else if flow.stage != Stage::DOOMED {
+        crate::tcp::doom(guard, flow, what);
+    }
+}

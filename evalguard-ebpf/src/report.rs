@@ -1,0 +1,125 @@
+//! Queues events for the log. No verdict waits on this or depends on it.
+
+use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_RING_SIZE};
+use aya_ebpf::helpers::generated::{bpf_loop, bpf_ringbuf_query};
+use evalguard_common::Destination;
+use evalguard_common::event::{Event, FOLD_COUNT, FOLDS, Kind, NamedEvent, What};
+use evalguard_common::flow::Flow;
+use evalguard_common::maps::{JobKey, JobState};
+
+use crate::guard::{Guard, now};
+use crate::maps::{EVENTS, FOLDED};
+
+/// How many events a job may have in a ring that is half full. The other half is for quiet jobs.
+const RESERVED: u64 = 16;
+/// How many neighbouring folds an event may use.
+const PROBES: u64 = 8;
+/// How many steps a search for a fold takes at most, lost races included.
+const STEPS: u32 = 64;
+
+#[inline(never)]
+pub fn report(guard: &Guard, flow: &Flow, what: What, to: &Destination) {
+    let job = guard.job;
+    let mut event =
+        Event { serial: flow.serial, meter: flow.meter, to: *to, process: flow.process, what, fingerprint: 0 };
+    if what.is_denial() {
+        guard.budgets.count_denials(1, now());
+    }
+    let delivered = if what.is(Kind::DenyHello) {
+        has_room(job) && send_named(job, &event, flow)
+    } else {
+        deliver(job, &mut event)
+    };
+    // Counted last, so that whoever sees the count can also see the event.
+    if what.is_attempt() {
+        job.lost.add((!delivered).into());
+        job.attempts.add(1);
+    }
+}
+
+/// Counts an attempt that nobody is there to hear: the job's supervisor is away.
+#[inline(always)]
+pub fn unheard(guard: &Guard) {
+    guard.job.lost.add(1);
+    guard.job.attempts.add(1);
+}
+
+/// The search for an event's fold.
+struct Search<'a> {
+    job: &'a JobState,
+    hash: u64,
+    probe: u64,
+    /// The first free fold seen, plus one.
+    free: u64,
+    folded: u64,
+}
+
+#[inline(always)]
+fn deliver(job: &JobState, event: &mut Event) -> bool {
+    let hash = event.hash(job.seed.get()) | 1 << 63;
+    let mut search = Search { job, hash, probe: 0, free: 0, folded: 0 };
+    if !event.what.is(Kind::Wake) {
+        // SAFETY: the callback's second argument is a `Search`, which outlives the call.
+        unsafe { bpf_loop(STEPS, search_step as *mut _, (&raw mut search).cast(), 0) };
+    }
+    if search.folded != 0 {
+        return true;
+    }
+    if search.free != 0 {
+        let index = (search.free - 1) % FOLDS as u64;
+        if job.folds[index as usize].replace(0, hash & !FOLD_COUNT) {
+            event.fingerprint = (hash >> 32) as u32;
+            FOLDED.put(&JobKey { serial: event.serial, item: index }, event);
+            if !(has_room(job) && send(job, event)) {
+                // With no room in the ring, the fold carries the first attempt too.
+                job.folds[index as usize].add(1);
+            }
+            return true;
+        }
+    }
+    has_room(job) && send(job, event)
+}
+
+/// Returns 1 to end the search.
+extern "C" fn search_step(_: u32, search: &mut Search<'_>) -> i64 {
+    let index = search.hash.wrapping_add(search.probe) % FOLDS as u64;
+    let fold = &search.job.folds[index as usize];
+    let word = fold.get();
+    if (word ^ search.hash) & !FOLD_COUNT == 0 && word & FOLD_COUNT != FOLD_COUNT {
+        search.folded = fold.replace(word, word + 1).into();
+        return (search.folded != 0).into();
+    }
+    if word == 0 && search.free == 0 {
+        search.free = index + 1;
+    }
+    search.probe += 1;
+    (search.probe >= PROBES).into()
+}
+
+#[inline(always)]
+fn has_room(job: &JobState) -> bool {
+    // SAFETY: the pointer is to a ring buffer's definition.
+    let query = |what: u32| unsafe { bpf_ringbuf_query((&raw const EVENTS).cast_mut().cast(), what.into()) };
+    (job.queued.get() as i64) < RESERVED as i64 || query(BPF_RB_AVAIL_DATA) < query(BPF_RB_RING_SIZE) / 2
+}
+
+#[inline(always)]
+fn send(job: &JobState, event: &Event) -> bool {
+    let sent = EVENTS.output(event, 0).is_ok();
+    job.queued.add(sent.into());
+    sent
+}
+
+#[inline(always)]
+fn send_named(job: &JobState, event: &Event, flow: &Flow) -> bool {
+    let Some(mut entry) = EVENTS.reserve_untyped::<NamedEvent>(0) else { return false };
+    // SAFETY: the entry is reserved for this program, and both fields are written.
+    unsafe {
+        let named = entry.as_mut_ptr();
+        (&raw mut (*named).event).write(*event);
+        (&raw mut (*named).name).cast::<[u32; 64]>().write(bytemuck::cast(flow.key.name));
+    }
+    entry.submit(0);
+    job.queued.add(1);
+    true
+}

@@ -1,0 +1,284 @@
+//! TCP segments. They are judged by what `connect` decided for their socket, not by their address,
+//! which NAT or another program may have changed since.
+
+use aya_ebpf::bindings::{BPF_TCP_LISTEN, BPF_TCP_SYN_SENT};
+use aya_ebpf::helpers::generated::{bpf_loop, bpf_tcp_sock};
+use evalguard_common::budget::Limit;
+use evalguard_common::event::{Kind, What};
+use evalguard_common::flow::{Flow, Stage};
+use evalguard_common::hello::{Finding, SERVER_PREFIX, is_final_server_hello};
+use evalguard_common::maps::{Lookup, Span, own_packet_tag};
+use evalguard_common::{Destination, Reason, Route};
+
+use crate::guard::{Guard, now};
+use crate::maps::Maps;
+use crate::packet::{ACK, FIN, Packet, RST, SYN, URG};
+use crate::report::{report, unheard};
+use crate::socket::{Owner, listener, owner, settle};
+
+#[inline(always)]
+pub fn send(guard: &Guard, flow: &mut Flow, packet: &Packet) -> bool {
+    if flow.stage == Stage::LISTENER {
+        // A listener only answers what `knock` let in.
+        if state(packet) == BPF_TCP_LISTEN {
+            return true;
+        }
+        classify_accepted(guard, flow, packet, false);
+    }
+    let stage = flow.stage;
+    if packet.flags & (SYN | ACK) == SYN {
+        if (stage == Stage::OWN || stage == Stage::LOOKUP || stage == Stage::GATEWAY) && !arrives(guard, flow, packet) {
+            return false;
+        }
+        if flow.synced == 0 {
+            (flow.next_sent, flow.synced) = (packet.sequence, 1);
+        }
+    }
+    if stage == Stage::OWN {
+        packet.set_tag(own_packet_tag(flow.serial));
+        return true;
+    }
+    if stage == Stage::SIBLING || stage == Stage::LOOKUP {
+        return true;
+    }
+    if packet.flags & RST != 0 && packet.length == 0 {
+        return true;
+    }
+    if !is_open(guard, flow, packet) {
+        return false;
+    }
+    let end = packet.sequence.wrapping_add(packet.length);
+    let fresh = advance(flow.next_sent, end, packet);
+    if flow.stage == Stage::HELLO && !inspect(guard, flow, packet, fresh) {
+        return false;
+    }
+    flow.next_sent = flow.next_sent.wrapping_add(fresh);
+    guard.admit_bytes(flow, Limit::Sent, fresh.into())
+}
+
+#[inline(always)]
+pub fn receive(guard: &Guard, flow: &mut Flow, packet: &Packet) -> bool {
+    let state = state(packet);
+    if state == BPF_TCP_LISTEN {
+        return knock(guard, flow, packet);
+    }
+    if flow.stage == Stage::LISTENER {
+        classify_accepted(guard, flow, packet, true);
+    }
+    let stage = flow.stage;
+    if stage == Stage::OWN || stage == Stage::SIBLING || stage == Stage::LOOKUP {
+        return true;
+    }
+    if packet.flags & RST != 0 {
+        return true;
+    }
+    if !is_open(guard, flow, packet) {
+        return false;
+    }
+    if state == BPF_TCP_SYN_SENT {
+        // Only the handshake's answer matters yet, and it says where the server's bytes start.
+        flow.next_received = packet.sequence;
+    }
+    let fresh = advance(flow.next_received, packet.sequence.wrapping_add(packet.length), packet);
+    if fresh != 0 && flow.stage == Stage::HELLO && flow.awaits_server != 0 {
+        flow.awaits_server = 0;
+        let mut first = [0; SERVER_PREFIX];
+        let at_start = fresh == packet.length && packet.load(packet.payload, &mut first);
+        if at_start && flow.reader.has_hello() && is_final_server_hello(&first) {
+            flow.stage = Stage::NAMED;
+        }
+    }
+    flow.next_received = flow.next_received.wrapping_add(fresh);
+    guard.admit_bytes(flow, Limit::Received, fresh.into())
+}
+
+/// Stops a connection for good, and has user space destroy its socket so that the job does not hang.
+#[inline(never)]
+pub fn doom(guard: &Guard, flow: &mut Flow, what: What) {
+    if what.is_denial() && flow.unreported != 0 {
+        flow.unreported = 0;
+        guard.budgets.refund_connect();
+    }
+    flow.stage = Stage::DOOMED;
+    guard.job.doomed.add(1);
+    report(guard, flow, what, &flow.key.grant.to);
+}
+
+#[inline(always)]
+fn state(packet: &Packet) -> u32 {
+    // SAFETY: the verifier proves that it is a socket.
+    packet.socket().map_or(0, |socket| unsafe { (*socket).state })
+}
+
+/// How far a segment that ends at `end` takes a stream. Retransmitted bytes are counted once.
+#[inline(always)]
+fn advance(next: u32, end: u32, packet: &Packet) -> u32 {
+    if packet.length == 0 { 0 } else { (end.wrapping_sub(next) as i32).max(0) as u32 }
+}
+
+/// Whether the flow is an outside connection that the policy in force allows.
+#[inline(always)]
+fn is_open(guard: &Guard, flow: &mut Flow, packet: &Packet) -> bool {
+    if !flow.stage.is_outside() || (flow.key.grant.table != guard.table && !rejudge(guard, flow)) {
+        return false;
+    }
+    if flow.synced == 0 {
+        // Accepted, or open before the job was guarded: counting starts here.
+        let Some(socket) = packet.socket() else { return false };
+        // SAFETY: the result is null or a TCP socket.
+        let Some(tcp) = (unsafe { bpf_tcp_sock(socket).as_ref() }) else { return false };
+        (flow.next_sent, flow.next_received, flow.synced) = (tcp.snd_nxt, tcp.rcv_nxt, 1);
+    }
+    true
+}
+
+/// The supervisor that swapped the policy destroys the sockets that do not survive.
+#[inline(never)]
+fn rejudge(guard: &Guard, flow: &mut Flow) -> bool {
+    let survives = flow.survives(&mut guard.rules());
+    if !survives {
+        flow.stage = Stage::DOOMED;
+    }
+    survives
+}
+
+/// Whether a SYN for a local socket is about to reach the one that `connect` found.
+#[inline(always)]
+fn arrives(guard: &Guard, flow: &mut Flow, packet: &Packet) -> bool {
+    let mut found = Owner::STRANGER;
+    if packet.is_on_loopback() {
+        found = owner(packet.context(), flow.serial, &packet.from, &packet.to);
+        if found == Owner::NOBODY {
+            // An old connection in TIME-WAIT hides the listener.
+            found = listener(packet.context(), flow.serial, &packet.to);
+        }
+    }
+    match found.service() {
+        Some(service) if flow.stage != Stage::OWN => packet.note_origin(flow, service),
+        // With no listener left, the kernel answers with a reset.
+        _ if flow.stage == Stage::OWN && (found == Owner::JOB || found == Owner::NOBODY) => {}
+        _ => {
+            let mut what = Kind::Deny.with(Reason::Loopback as u8);
+            if flow.stage != Stage::OWN {
+                unheard(guard);
+                what = Kind::Wake.with(0);
+                if found == Owner::NOBODY {
+                    return true;
+                }
+            }
+            doom(guard, flow, what);
+            return false;
+        }
+    }
+    true
+}
+
+/// A packet for a listener: from the job itself, or to a port that the policy publishes.
+#[inline(always)]
+fn knock(guard: &Guard, flow: &mut Flow, packet: &Packet) -> bool {
+    // Whatever the socket did before it listened, its children must not inherit a verdict.
+    (flow.stage, flow.synced, flow.unreported, flow.meter, flow.disguise.port) = (Stage::LISTENER, 0, 0, 0, 0);
+    let rules = guard.rules();
+    if packet.tag() == own_packet_tag(flow.serial) || rules.spans(Span::Sibling, &packet.from.address) {
+        return true;
+    }
+    let reason = match rules.listens(packet.to.port) {
+        true if !guard.budgets.is_tripped(now()) => return true,
+        true => Reason::Budget,
+        false => Reason::Port,
+    };
+    if packet.flags & (SYN | ACK | RST | FIN) == SYN {
+        let from = Destination { port: packet.to.port, ..packet.from };
+        report(guard, flow, Kind::DenyInbound.with(reason as u8), &from);
+    }
+    false
+}
+
+/// Decides, on its first packet, whether an accepted connection is the job's own or from outside.
+#[inline(never)]
+fn classify_accepted(guard: &Guard, flow: &mut Flow, packet: &Packet, incoming: bool) {
+    let (local, peer) = if incoming { (&packet.to, &packet.from) } else { (&packet.from, &packet.to) };
+    let own = match incoming {
+        true => packet.tag() == own_packet_tag(flow.serial),
+        false => packet.is_on_loopback() && owner(packet.context(), flow.serial, local, peer) == Owner::JOB,
+    };
+    // SAFETY: the verifier proves that it is a socket. The packet's own port may be NAT's.
+    let port = packet.socket().map_or(0, |socket| unsafe { (*socket).src_port }) as u16;
+    let rules = guard.rules();
+    if own {
+        flow.stage = Stage::OWN;
+    } else if rules.spans(Span::Sibling, &peer.address) {
+        flow.stage = Stage::SIBLING;
+    } else if rules.listens(port) {
+        flow.stage = Stage::INBOUND;
+        (flow.key.grant.table, flow.key.grant.to) = (guard.table, Destination { port, ..*peer });
+        report(guard, flow, Kind::AllowInbound.with(Route::Address as u8), &flow.key.grant.to);
+    }
+}
+
+/// A pass over a segment's new bytes.
+struct Pass<'a> {
+    packet: &'a Packet,
+    flow: &'a mut Flow,
+    at: u32,
+    end: u32,
+    /// `Nothing` until a hello is complete, the stream ends or is refused.
+    outcome: Finding,
+}
+
+/// Reads the last `fresh` bytes of a segment as TLS, and says whether it may leave.
+#[inline(always)]
+fn inspect(guard: &Guard, flow: &mut Flow, packet: &Packet, fresh: u32) -> bool {
+    // Bytes before this segment have not been read: TCP sends them again, and then this one.
+    if fresh > packet.length {
+        return false;
+    }
+    let end = packet.payload + packet.length;
+    let mut pass = Pass { packet, flow, at: end - fresh, end, outcome: Finding::Nothing };
+    if packet.flags & URG != 0 {
+        // The server would take an urgent byte out of the stream, and read another hello than ours.
+        pass.outcome = Finding::Refuse;
+    } else if fresh != 0 {
+        // SAFETY: the callback's second argument is a `Pass`, which outlives the call.
+        let steps = unsafe { bpf_loop(fresh, inspect_step as *mut _, (&raw mut pass).cast(), 0) };
+        if steps < 0 {
+            pass.outcome = Finding::Refuse;
+        }
+    }
+    match pass.outcome {
+        Finding::Refuse => {
+            doom(guard, flow, Kind::DenyHello.with(Reason::NameMismatch as u8));
+            return false;
+        }
+        Finding::End => flow.stage = Stage::NAMED,
+        _ => {}
+    }
+    if flow.reader.has_hello() {
+        settle(guard, flow);
+    }
+    true
+}
+
+/// Returns 1 to end the pass.
+extern "C" fn inspect_step(_: u32, pass: &mut Pass<'_>) -> i64 {
+    let (packet, at) = (pass.packet, pass.at);
+    let peek = || {
+        let mut byte = 0;
+        packet.load(at, &mut byte);
+        byte
+    };
+    let flow = &mut *pass.flow;
+    let (taken, mut finding) = flow.reader.step(pass.end - at, peek, &mut flow.key.name);
+    pass.at = at + taken;
+    if finding == Finding::Name || finding == Finding::Hello {
+        match Maps.name(&flow.key) {
+            Some(meter) => flow.meter = meter,
+            None => finding = Finding::Refuse,
+        }
+    }
+    if finding == Finding::Refuse || finding == Finding::End {
+        pass.outcome = finding;
+        return 1;
+    }
+    (pass.at >= pass.end).into()
+}

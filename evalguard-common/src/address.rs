@@ -47,6 +47,12 @@ impl Address {
         }
     }
 
+    /// Whether it is in 127.0.0.0/8, or is `::1`.
+    pub const fn is_loopback(&self) -> bool {
+        let [a, b, c, d] = self.0;
+        a | b == 0 && ((c == MAPPED && d.to_ne_bytes()[0] == 127) || (c == 0 && d == 1_u32.to_be()))
+    }
+
     pub fn class(&self) -> Class {
         let [a, b, c, d] = self.0;
         match [a.to_be(), b.to_be(), c.to_be(), d.to_be()] {
@@ -113,6 +119,12 @@ impl PartialEq for Address {
     fn eq(&self, other: &Self) -> bool {
         let (a, b) = (&self.0, &other.0);
         (a[0] ^ b[0]) | (a[1] ^ b[1]) | (a[2] ^ b[2]) | (a[3] ^ b[3]) == 0
+    }
+}
+
+impl core::hash::Hash for Address {
+    fn hash<H: core::hash::Hasher>(&self, state: &mut H) {
+        self.0.hash(state);
     }
 }
 

@@ -29,14 +29,10 @@ pub struct Event {
     pub fingerprint: u32,
 }
 
-#[repr(C)]
+/// A [`Kind`], and the [`crate::Route`] or [`crate::Reason`] that goes with it, in one register.
+#[repr(transparent)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-pub struct What {
-    /// A [`Kind`].
-    pub kind: u16,
-    /// A [`crate::Route`] or a [`crate::Reason`], as the kind says.
-    pub code: u16,
-}
+pub struct What(pub u32);
 
 #[repr(u16)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,14 +72,18 @@ impl Kind {
 
     #[inline(always)]
     pub const fn with(self, code: u8) -> What {
-        What { kind: self as u16, code: code as u16 }
+        What((self as u32) << 8 | code as u32)
     }
 }
 
 impl What {
     #[inline(always)]
     pub const fn is(self, kind: Kind) -> bool {
-        self.kind == kind as u16
+        self.0 >> 8 == kind as u32
+    }
+
+    pub const fn code(self) -> u8 {
+        self.0 as u8
     }
 
     /// Whether the log must account for it.
@@ -110,15 +110,21 @@ impl Event {
     /// A hash of all that tells two events of one job apart.
     #[inline(always)]
     pub fn hash(&self, seed: u64) -> u64 {
-        let pair = |high: u32, low: u32| u64::from(high) << 32 | u64::from(low);
-        let mix = |hash: u64, word: u64| {
-            let product = (hash ^ word).wrapping_mul(seed | 1);
-            (product ^ product >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)
-        };
-        let ([a, b, c, d], [e, f, g, h]) = (self.to.address.0, self.process.command);
-        let port = u32::from(self.to.port) << 16 | u32::from(self.to.protocol);
-        let what = u32::from(self.what.kind) << 16 | u32::from(self.what.code);
-        let hash = mix(mix(mix(seed, pair(a, b)), pair(c, d)), pair(port, what));
-        mix(mix(mix(mix(hash, pair(e, f)), pair(g, h)), self.meter), self.process.pid.into())
+        let [a, b, c, d] = self.process.command;
+        let hash = mix(mix(hash_destination(&self.to, seed), a, b), c, d);
+        mix(mix(hash ^ self.meter, self.what.0, self.process.pid), (seed >> 32) as u32, seed as u32)
     }
+}
+
+#[inline(always)]
+pub fn hash_destination(to: &Destination, seed: u64) -> u64 {
+    let [a, b, c, d] = to.address.0;
+    mix(mix(mix(seed, a, b), c, d), to.port.into(), to.protocol.into())
+}
+
+#[inline(always)]
+fn mix(hash: u64, high: u32, low: u32) -> u64 {
+    let product = (hash ^ (u64::from(high) << 32 | u64::from(low))).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let product = (product ^ product >> 32).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    product ^ product >> 29
 }

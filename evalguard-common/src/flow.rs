@@ -105,6 +105,6 @@ impl<L: Lookup> MapRules<L> {
     /// Whether a socket of this network namespace could hold the destination.
     #[inline(always)]
     pub fn is_here(&self, to: &Destination) -> bool {
-        to.address.class() == crate::Class::Loopback || self.spans(Span::Here, &to.address)
+        to.address.is_loopback() || self.spans(Span::Here, &to.address)
     }
 }

@@ -7,7 +7,32 @@
 use bytemuck::{Pod, Zeroable};
 
 /// A server name in lower case, without a trailing dot, padded with zeros.
-pub type Name = [u8; 256];
+#[repr(C, align(4))]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Name(pub [u8; 256]);
+
+impl Default for Name {
+    fn default() -> Self {
+        Self([0; 256])
+    }
+}
+
+impl Name {
+    /// Up to its padding.
+    pub fn as_bytes(&self) -> &[u8] {
+        self.0.split(|&byte| byte == 0).next().unwrap_or_default()
+    }
+
+    /// Word by word: in a kernel program, an assignment calls `memset`, a byte loop.
+    #[inline(always)]
+    fn clear(&mut self) {
+        for word in bytemuck::cast_mut::<_, [u32; 64]>(self) {
+            #[expect(unsafe_code, reason = "only a volatile store stays a store")]
+            // SAFETY: the pointer comes from a reference.
+            unsafe { core::ptr::from_mut(word).write_volatile(0) };
+        }
+    }
+}
 
 const MAX_HELLO: u32 = 1 << 16;
 const RECORD_HEADER: u32 = 5;
@@ -199,7 +224,7 @@ impl Reader {
             LIST_LENGTH => value == core::mem::replace(&mut self.expected, value.wrapping_sub(3)),
             _ => {
                 debug_assert_eq!(field, NAME_HEADER);
-                *name = [0; 256];
+                name.clear();
                 // One entry, of type 0, fills the list.
                 value == self.expected && (1..=254).contains(&value)
             }
@@ -212,7 +237,7 @@ impl Reader {
         let at = self.filled as u8;
         self.filled += 1;
         let last = self.filled == self.expected;
-        name[usize::from(at)] = match byte {
+        name.0[usize::from(at)] = match byte {
             b'.' if last => 0,
             // A zero would pass for padding.
             0 => b'?',
@@ -234,9 +259,4 @@ impl Reader {
         (self.field, self.hellos) = (MESSAGE_TYPE, 1);
         Finding::Hello
     }
-}
-
-/// The text of a name.
-pub fn name_bytes(name: &Name) -> &[u8] {
-    name.split(|&byte| byte == 0).next().unwrap_or_default()
 }

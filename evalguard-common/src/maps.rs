@@ -85,8 +85,7 @@ pub struct RunState {
 
 /// Names one job's entries under one policy. Its low bits say how open the web is.
 #[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct Table(pub u32);
 
 impl Table {
@@ -157,7 +156,7 @@ pub enum Span {
 
 /// The key of `RANGES`, a longest-prefix trie.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct RangeKey {
     bits: u32,
     table: Table,
@@ -171,6 +170,10 @@ impl RangeKey {
     #[inline(always)]
     pub const fn new(table: Table, span: Span, port: u16, address: Address, prefix: u8) -> Self {
         Self { bits: 64 + prefix as u32, table, span: span as u16, port, address }
+    }
+
+    pub const fn is(&self, span: Span) -> bool {
+        self.span == span as u16
     }
 
     pub const fn table(&self) -> Table {

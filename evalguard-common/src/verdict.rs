@@ -154,7 +154,12 @@ pub trait Rules {
 /// The class of an address at this site.
 #[inline(always)]
 pub fn site_class(rules: &mut impl Rules, address: &Address) -> Class {
-    match address.class() {
+    at_site(rules, address, address.class())
+}
+
+#[inline(always)]
+fn at_site(rules: &mut impl Rules, address: &Address, class: Class) -> Class {
+    match class {
         Class::Public | Class::Private if rules.is_local(address) => Class::Private,
         Class::Private if rules.declared_public(address) => Class::Public,
         class => class,
@@ -167,13 +172,14 @@ pub fn decide(rules: &mut impl Rules, to: &Destination) -> Verdict {
     if to.port == DNS_PORT {
         return Verdict::Resolver;
     }
-    if to.address.class() == Class::Metadata {
+    let class = to.address.class();
+    if class == Class::Metadata {
         return Verdict::Deny(Reason::Metadata);
     }
     if let Some(route) = rules.opened(to) {
         return Verdict::Allow(route);
     }
-    let class = site_class(rules, &to.address);
+    let class = at_site(rules, &to.address, class);
     let tcp = to.protocol == Protocol::Tcp as u16;
     if class == Class::Public && tcp && rules.open_web(to.port) {
         return Verdict::Allow(Route::Gateway);

@@ -7,9 +7,9 @@ use evalguard_common::flow::{Flow, Stage};
 use evalguard_common::hello::Reader;
 use evalguard_common::maps::Span;
 use evalguard_common::verdict::DNS_PORT;
-use evalguard_common::{Address, Destination, Protocol, Reason, Route, Verdict};
+use evalguard_common::{Address, Destination, Protocol, Reason};
 
-use crate::guard::{Guard, note_process};
+use crate::guard::{BY_ADDRESS, BY_GATEWAY, BY_NAME, Guard, LOOKUP, denial, note_process};
 use crate::maps;
 use crate::report::{report, unheard};
 use crate::socket::{Owner, listener, settle};
@@ -44,6 +44,11 @@ pub trait Call: Copy {
     fn flow(self) -> Option<&'static mut Flow> {
         // SAFETY: as above.
         maps::flow(unsafe { (*self.context()).__bindgen_anon_1.sk }, false)
+    }
+
+    #[inline(always)]
+    fn judge(self, hook: impl FnOnce(Self, &Guard, &mut Flow) -> bool) -> i32 {
+        self.flow().is_some_and(|flow| Guard::with(flow.serial, |guard| hook(self, guard, flow))).into()
     }
 }
 
@@ -96,12 +101,10 @@ impl Call for V6 {
 
 /// A UDP `connect` sends nothing, so it is neither judged nor charged: its packets are.
 #[inline(always)]
-pub fn connect(call: impl Call) -> bool {
-    let Some(flow) = call.flow() else { return false };
-    let Some(guard) = Guard::of(flow) else { return false };
+pub fn connect<C: Call>(call: C, guard: &Guard, flow: &mut Flow) -> bool {
     let to = call.destination();
     if to.protocol == Protocol::Udp as u16 {
-        aim(call, &guard, flow, &to);
+        aim(call, guard, flow, &to);
         return true;
     }
     if to.protocol != Protocol::Tcp as u16 || flow.stage == Stage::CANARY {
@@ -109,12 +112,12 @@ pub fn connect(call: impl Call) -> bool {
     }
 
     // The kernel calls this only on a closed socket, which may have been connected before.
-    settle(&guard, flow);
+    settle(flow);
     note_process(&mut flow.process);
     (flow.stage, flow.meter, flow.synced, flow.reader) = (Stage::FRESH, 0, 0, Reader::default());
     (flow.key.grant.table, flow.key.grant.to, flow.disguise.port) = (guard.table, to, 0);
 
-    let mut verdict = Verdict::Resolver;
+    let mut what = LOOKUP;
     if to.port != DNS_PORT {
         let rules = guard.rules();
         let mut here = Owner::STRANGER;
@@ -128,63 +131,57 @@ pub fn connect(call: impl Call) -> bool {
             flow.stage = Stage::OWN;
             return true;
         }
-        flow.meter = guard.decide(&to, &mut verdict);
-        if here == Owner::NOBODY && verdict == Verdict::Deny(Reason::Loopback) {
-            report(&guard, flow, Kind::Vacant.with(0), &to);
+        what = guard.decide(&to, flow);
+        if here == Owner::NOBODY && what == denial(Reason::Loopback) {
             // A job that waits for its own server to start gets the error that it expects.
+            what = Kind::Vacant.with(0);
             // SAFETY: it takes only a number.
             unsafe { bpf_set_retval(-ECONNREFUSED) };
-            return false;
         }
     }
 
     let service = guard.seat.ports.service(&to);
-    let redirected = matches!(verdict, Verdict::Resolver | Verdict::Allow(Route::Gateway));
-    if redirected && listener(call.context().cast(), flow.serial, &service).service().is_none() {
-        unheard(&guard);
+    if (what == LOOKUP || what == BY_GATEWAY) && listener(call.context().cast(), flow.serial, &service).service().is_none() {
+        unheard(guard);
         return false;
     }
-    if matches!(verdict, Verdict::Allow(_)) && !guard.admit_connect() {
-        verdict = Verdict::Deny(Reason::Budget);
+    if what.is(Kind::Allow) && !guard.admit_connect() {
+        what = denial(Reason::Budget);
     }
-    let what = match verdict {
-        Verdict::Deny(reason) => Kind::Deny.with(reason as u8),
-        Verdict::Allow(Route::Address) => {
-            flow.stage = Stage::DIRECT;
-            Kind::Allow.with(Route::Address as u8)
-        }
-        Verdict::Allow(Route::Name) => {
-            (flow.stage, flow.unreported, flow.awaits_server) = (Stage::HELLO, 1, 1);
-            return true;
-        }
-        Verdict::Allow(Route::Gateway) | Verdict::Resolver => {
-            flow.stage = if verdict == Verdict::Resolver { Stage::LOOKUP } else { Stage::GATEWAY };
+    match what {
+        BY_NAME => (flow.stage, flow.unreported, flow.awaits_server) = (Stage::HELLO, 1, 1),
+        BY_GATEWAY | LOOKUP => {
+            flow.stage = if what == LOOKUP { Stage::LOOKUP } else { Stage::GATEWAY };
             (flow.disguise, flow.meter) = (to, 0);
             call.set_destination(&service);
-            return true;
         }
-    };
-    report(&guard, flow, what, &to);
-    flow.stage == Stage::DIRECT
+        BY_ADDRESS => {
+            flow.stage = Stage::DIRECT;
+            report(flow, what, &to);
+        }
+        _ => {
+            report(flow, what, &to);
+            return false;
+        }
+    }
+    true
 }
 
 /// `sendto` on a UDP socket. Whether a local destination is the job's own is left to the egress
 /// hook, which sees the source address too.
 #[inline(always)]
-pub fn aim_datagram(call: impl Call) -> bool {
-    let Some(flow) = call.flow() else { return false };
-    let Some(guard) = Guard::of(flow) else { return false };
+pub fn aim_datagram<C: Call>(call: C, guard: &Guard, flow: &mut Flow) -> bool {
     let to = call.destination();
-    aim(call, &guard, flow, &to);
+    aim(call, guard, flow, &to);
     let rules = guard.rules();
     if rules.is_here(&to) || rules.spans(Span::Sibling, &to.address) {
         return true;
     }
-    let mut verdict = Verdict::Resolver;
-    guard.decide(&to, &mut verdict);
-    let Verdict::Deny(reason) = verdict else { return true };
-    report(&guard, flow, Kind::Deny.with(reason as u8), &to);
-    false
+    let what = guard.decide(&to, flow);
+    if what.is_denial() {
+        report(flow, what, &to);
+    }
+    !what.is_denial()
 }
 
 /// Notes where a UDP socket points, and redirects it if that is a resolver.

@@ -1,10 +1,18 @@
 //! evalguard's kernel programs: thin hooks around the decisions in `evalguard-common`.
+//!
+//! # Global functions
+//!
+//! The verifier walks an ordinary function once for each path that reaches it, and an exported one
+//! once in all. So the large ones are exported (`no_mangle`), which keeps loading to milliseconds.
+//! Such a function takes numbers, the context, and pointers to plain data that may be null, and
+//! returns a number. It finds the job again for itself.
 
 #![no_std]
 #![no_main]
 
 mod address;
 mod guard;
+mod hello;
 mod maps;
 mod packet;
 mod report;
@@ -17,7 +25,7 @@ use aya_ebpf::programs::{SkBuffContext, SockAddrContext, SockContext};
 use evalguard_common::Protocol;
 use evalguard_common::maps::LOOKUP_TAG;
 
-use crate::address::{V4, V6};
+use crate::address::{Call, V4, V6};
 use crate::guard::Guard;
 use crate::packet::Packet;
 
@@ -34,22 +42,22 @@ fn eg_release(ctx: SockContext) -> i32 {
 
 #[cgroup_sock_addr(connect4)]
 fn eg_connect4(ctx: SockAddrContext) -> i32 {
-    address::connect(V4(ctx.sock_addr)).into()
+    V4(ctx.sock_addr).judge(address::connect)
 }
 
 #[cgroup_sock_addr(connect6)]
 fn eg_connect6(ctx: SockAddrContext) -> i32 {
-    address::connect(V6(ctx.sock_addr)).into()
+    V6(ctx.sock_addr).judge(address::connect)
 }
 
 #[cgroup_sock_addr(sendmsg4)]
 fn eg_sendmsg4(ctx: SockAddrContext) -> i32 {
-    address::aim_datagram(V4(ctx.sock_addr)).into()
+    V4(ctx.sock_addr).judge(address::aim_datagram)
 }
 
 #[cgroup_sock_addr(sendmsg6)]
 fn eg_sendmsg6(ctx: SockAddrContext) -> i32 {
-    address::aim_datagram(V6(ctx.sock_addr)).into()
+    V6(ctx.sock_addr).judge(address::aim_datagram)
 }
 
 #[cgroup_sock_addr(recvmsg4)]
@@ -80,17 +88,20 @@ fn eg_peername6(ctx: SockAddrContext) -> i32 {
 fn eg_egress(ctx: SkBuffContext) -> i32 {
     let mut packet = Packet::new(ctx.skb.skb);
     let Some(flow) = packet.flow() else { return 0 };
-    let parsed = packet.parse();
-    let Some(guard) = Guard::of(flow) else { return (parsed && packet.only_closes(flow)).into() };
-    let pass = if !parsed || packet.has_options {
-        packet::refuse_unusual(&guard, flow);
-        false
-    } else if packet.to.protocol == Protocol::Tcp as u16 {
-        tcp::send(&guard, flow, &packet)
-    } else {
-        udp::send(&guard, flow, &packet)
-    };
-    pass.into()
+    let usual = packet.parse() && !packet.has_options;
+    let mut live = false;
+    let pass = Guard::with(flow.serial, |guard| {
+        live = true;
+        if !usual {
+            packet::refuse_unusual(guard, flow);
+            false
+        } else if packet.to.protocol == Protocol::Tcp as u16 {
+            tcp::send(guard, flow, &packet)
+        } else {
+            udp::send(guard, flow, &packet)
+        }
+    });
+    (pass || (!live && usual && packet.only_closes(flow))).into()
 }
 
 #[cgroup_skb(ingress)]
@@ -100,13 +111,16 @@ fn eg_ingress(ctx: SkBuffContext) -> i32 {
     if !packet.parse() {
         return 0;
     }
-    let Some(guard) = Guard::of(flow) else { return packet.only_closes(flow).into() };
-    let pass = if packet.to.protocol == Protocol::Tcp as u16 {
-        tcp::receive(&guard, flow, &packet)
-    } else {
-        udp::receive(&guard, flow, &packet)
-    };
-    pass.into()
+    let mut live = false;
+    let pass = Guard::with(flow.serial, |guard| {
+        live = true;
+        if packet.to.protocol == Protocol::Tcp as u16 {
+            tcp::receive(guard, flow, &packet)
+        } else {
+            udp::receive(guard, flow, &packet)
+        }
+    });
+    (pass || (!live && packet.only_closes(flow))).into()
 }
 
 /// On the responder's UDP sockets: only what the egress hook tagged gets in.

@@ -5,12 +5,11 @@ use core::ffi::c_void;
 use aya_ebpf::bindings::{__sk_buff, bpf_sock};
 use aya_ebpf::helpers::generated as helpers;
 use bytemuck::Pod;
-use evalguard_common::event::Kind;
 use evalguard_common::flow::{Flow, Stage};
 use evalguard_common::maps::{Origin, OriginKey};
 use evalguard_common::{Address, Destination, Protocol, Reason};
 
-use crate::guard::Guard;
+use crate::guard::{Guard, denial};
 use crate::maps::{self, ORIGINS};
 use crate::report::report;
 
@@ -91,9 +90,7 @@ impl Packet {
 
     #[inline(always)]
     pub fn load<T: Pod>(&self, offset: u32, into: &mut T) -> bool {
-        let into = core::ptr::from_mut(into).cast();
-        // SAFETY: the buffer has the stated size, and any bytes are a `T`.
-        unsafe { helpers::bpf_skb_load_bytes(self.context(), offset, into, size_of::<T>() as u32) == 0 }
+        load(self.skb, offset, into)
     }
 
     /// Reads the headers. False for anything but TCP and UDP directly inside IP.
@@ -147,7 +144,7 @@ impl Packet {
     #[inline(always)]
     pub fn only_closes(&self, flow: &Flow) -> bool {
         let open = flow.stage.is_outside() && self.to.protocol == Protocol::Tcp as u16;
-        open && !self.has_options && self.length == 0 && self.flags & SYN == 0
+        open && self.length == 0 && self.flags & SYN == 0
     }
 
     /// Tells evalguard's socket number `service` who sent this, and where they meant it to go.
@@ -158,12 +155,19 @@ impl Packet {
     }
 }
 
+#[inline(always)]
+pub fn load<T: Pod>(skb: *mut __sk_buff, offset: u32, into: &mut T) -> bool {
+    let into = core::ptr::from_mut(into).cast();
+    // SAFETY: the buffer has the stated size, and any bytes are a `T`.
+    unsafe { helpers::bpf_skb_load_bytes(skb.cast(), offset, into, size_of::<T>() as u32) == 0 }
+}
+
 /// Refuses a packet with IP options, an extension header or another protocol.
 #[inline(always)]
 pub fn refuse_unusual(guard: &Guard, flow: &mut Flow) {
-    let what = Kind::Deny.with(Reason::Protocol as u8);
+    let what = denial(Reason::Protocol);
     if flow.key.grant.to.protocol == Protocol::Udp as u16 {
-        report(guard, flow, what, &flow.key.grant.to);
+        report(flow, what, &flow.key.grant.to);
     } else if flow.stage != Stage::DOOMED {
         crate::tcp::doom(guard, flow, what);
     }

@@ -17,8 +17,24 @@ const PROBES: u64 = 8;
 /// How many steps a search for a fold takes at most, lost races included.
 const STEPS: u32 = 64;
 
+#[inline(always)]
+pub fn report(flow: &Flow, what: What, to: &Destination) {
+    // SAFETY: both pointers come from references, and neither is written through.
+    unsafe { eg_report(flow, what.0, to) };
+}
+
+/// # Safety
+/// See "Global functions" in `main.rs`.
+#[unsafe(no_mangle)]
 #[inline(never)]
-pub fn report(guard: &Guard, flow: &Flow, what: What, to: &Destination) {
+unsafe extern "C" fn eg_report(flow: *const Flow, what: u32, to: *const Destination) -> u32 {
+    // SAFETY: each is null or valid.
+    let (Some(flow), Some(to)) = (unsafe { (flow.as_ref(), to.as_ref()) }) else { return 0 };
+    Guard::with(flow.serial, |guard| queue(guard, flow, What(what), to)).into()
+}
+
+#[inline(always)]
+fn queue(guard: &Guard, flow: &Flow, what: What, to: &Destination) -> bool {
     let job = guard.job;
     let mut event =
         Event { serial: flow.serial, meter: flow.meter, to: *to, process: flow.process, what, fingerprint: 0 };
@@ -35,6 +51,7 @@ pub fn report(guard: &Guard, flow: &Flow, what: What, to: &Destination) {
         job.lost.add((!delivered).into());
         job.attempts.add(1);
     }
+    delivered
 }
 
 /// Counts an attempt that nobody is there to hear: the job's supervisor is away.
@@ -117,7 +134,7 @@ fn send_named(job: &JobState, event: &Event, flow: &Flow) -> bool {
     unsafe {
         let named = entry.as_mut_ptr();
         (&raw mut (*named).event).write(*event);
-        (&raw mut (*named).name).cast::<[u32; 64]>().write(bytemuck::cast(flow.key.name));
+        (&raw mut (*named).name).write(flow.key.name);
     }
     entry.submit(0);
     job.queued.add(1);

@@ -6,9 +6,9 @@ use aya_ebpf::bindings::{BPF_F_CURRENT_NETNS, bpf_sock};
 use aya_ebpf::helpers::generated as helpers;
 use evalguard_common::event::Kind;
 use evalguard_common::flow::{Flow, Stage};
-use evalguard_common::{Address, Destination, Protocol, Reason, Route};
+use evalguard_common::{Address, Destination, Protocol, Reason};
 
-use crate::guard::{Guard, note_process};
+use crate::guard::{BY_NAME, note_process};
 use crate::maps;
 use crate::report::report;
 
@@ -20,8 +20,8 @@ const EPROTONOSUPPORT: i32 = 93;
 /// Only TCP and UDP sockets come to be.
 #[inline(always)]
 pub fn create(socket: *mut bpf_sock) -> bool {
-    let (Some(guard), Some(flow)) = (Guard::current(), maps::flow(socket, true)) else { return false };
-    flow.serial = guard.seat.serial;
+    let Some(flow) = maps::flow(socket, true) else { return false };
+    flow.serial = maps::seat().serial;
     note_process(&mut flow.process);
     // SAFETY: the context is the socket being made.
     let (kind, protocol) = unsafe { ((*socket).type_, (*socket).protocol) };
@@ -36,26 +36,23 @@ pub fn create(socket: *mut bpf_sock) -> bool {
         // SAFETY: it takes only a number.
         unsafe { helpers::bpf_set_retval(-EPROTONOSUPPORT) };
     }
-    report(&guard, flow, what, &Destination { address: Address([0; 4]), port: kind as u16, protocol: protocol as u16 });
+    report(flow, what, &Destination { address: Address([0; 4]), port: kind as u16, protocol: protocol as u16 });
     false
 }
 
 #[inline(always)]
 pub fn release(socket: *mut bpf_sock) {
-    if let Some(flow) = maps::flow(socket, false)
-        && flow.unreported != 0
-        && let Some(guard) = Guard::of(flow)
-    {
-        settle(&guard, flow);
+    if let Some(flow) = maps::flow(socket, false) {
+        settle(flow);
     }
 }
 
 /// Logs a name-checked connection as allowed: its hello passed, or it ends without one.
 #[inline(always)]
-pub fn settle(guard: &Guard, flow: &mut Flow) {
+pub fn settle(flow: &mut Flow) {
     if flow.unreported != 0 {
         flow.unreported = 0;
-        report(guard, flow, Kind::Allow.with(Route::Name as u8), &flow.key.grant.to);
+        report(flow, BY_NAME, &flow.key.grant.to);
     }
 }
 

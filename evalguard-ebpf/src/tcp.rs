@@ -2,19 +2,20 @@
 //! which NAT or another program may have changed since.
 
 use aya_ebpf::bindings::{BPF_TCP_LISTEN, BPF_TCP_SYN_SENT};
-use aya_ebpf::helpers::generated::{bpf_loop, bpf_tcp_sock};
+use aya_ebpf::helpers::generated::bpf_tcp_sock;
 use evalguard_common::budget::Limit;
 use evalguard_common::event::{Kind, What};
 use evalguard_common::flow::{Flow, Stage};
-use evalguard_common::hello::{Finding, SERVER_PREFIX, is_final_server_hello};
-use evalguard_common::maps::{Lookup, Span, own_packet_tag};
+use evalguard_common::hello::{SERVER_PREFIX, is_final_server_hello};
+use evalguard_common::maps::{MapRules, Span, Table, own_packet_tag};
 use evalguard_common::{Destination, Reason, Route};
 
-use crate::guard::{Guard, now};
+use crate::guard::{Guard, denial, now};
+use crate::hello::inspect;
 use crate::maps::Maps;
-use crate::packet::{ACK, FIN, Packet, RST, SYN, URG};
+use crate::packet::{ACK, FIN, Packet, RST, SYN};
 use crate::report::{report, unheard};
-use crate::socket::{Owner, listener, owner, settle};
+use crate::socket::{Owner, listener, owner};
 
 #[inline(always)]
 pub fn send(guard: &Guard, flow: &mut Flow, packet: &Packet) -> bool {
@@ -101,7 +102,7 @@ pub fn doom(guard: &Guard, flow: &mut Flow, what: What) {
     }
     flow.stage = Stage::DOOMED;
     guard.job.doomed.add(1);
-    report(guard, flow, what, &flow.key.grant.to);
+    report(flow, what, &flow.key.grant.to);
 }
 
 #[inline(always)]
@@ -133,13 +134,24 @@ fn is_open(guard: &Guard, flow: &mut Flow, packet: &Packet) -> bool {
 }
 
 /// The supervisor that swapped the policy destroys the sockets that do not survive.
-#[inline(never)]
+#[inline(always)]
 fn rejudge(guard: &Guard, flow: &mut Flow) -> bool {
-    let survives = flow.survives(&mut guard.rules());
+    // SAFETY: the pointer comes from a reference.
+    unsafe { eg_rejudge(guard.table.0, flow) != 0 }
+}
+
+/// # Safety
+/// See "Global functions" in `main.rs`.
+#[unsafe(no_mangle)]
+#[inline(never)]
+unsafe extern "C" fn eg_rejudge(table: u32, flow: *mut Flow) -> u32 {
+    // SAFETY: it is null or valid.
+    let Some(flow) = (unsafe { flow.as_mut() }) else { return 0 };
+    let survives = flow.survives(&mut MapRules::new(Maps, Table(table)));
     if !survives {
         flow.stage = Stage::DOOMED;
     }
-    survives
+    survives.into()
 }
 
 /// Whether a SYN for a local socket is about to reach the one that `connect` found.
@@ -158,7 +170,7 @@ fn arrives(guard: &Guard, flow: &mut Flow, packet: &Packet) -> bool {
         // With no listener left, the kernel answers with a reset.
         _ if flow.stage == Stage::OWN && (found == Owner::JOB || found == Owner::NOBODY) => {}
         _ => {
-            let mut what = Kind::Deny.with(Reason::Loopback as u8);
+            let mut what = denial(Reason::Loopback);
             if flow.stage != Stage::OWN {
                 unheard(guard);
                 what = Kind::Wake.with(0);
@@ -189,7 +201,7 @@ fn knock(guard: &Guard, flow: &mut Flow, packet: &Packet) -> bool {
     };
     if packet.flags & (SYN | ACK | RST | FIN) == SYN {
         let from = Destination { port: packet.to.port, ..packet.from };
-        report(guard, flow, Kind::DenyInbound.with(reason as u8), &from);
+        report(flow, Kind::DenyInbound.with(reason as u8), &from);
     }
     false
 }
@@ -212,73 +224,6 @@ fn classify_accepted(guard: &Guard, flow: &mut Flow, packet: &Packet, incoming: 
     } else if rules.listens(port) {
         flow.stage = Stage::INBOUND;
         (flow.key.grant.table, flow.key.grant.to) = (guard.table, Destination { port, ..*peer });
-        report(guard, flow, Kind::AllowInbound.with(Route::Address as u8), &flow.key.grant.to);
+        report(flow, Kind::AllowInbound.with(Route::Address as u8), &flow.key.grant.to);
     }
-}
-
-/// A pass over a segment's new bytes.
-struct Pass<'a> {
-    packet: &'a Packet,
-    flow: &'a mut Flow,
-    at: u32,
-    end: u32,
-    /// `Nothing` until a hello is complete, the stream ends or is refused.
-    outcome: Finding,
-}
-
-/// Reads the last `fresh` bytes of a segment as TLS, and says whether it may leave.
-#[inline(always)]
-fn inspect(guard: &Guard, flow: &mut Flow, packet: &Packet, fresh: u32) -> bool {
-    // Bytes before this segment have not been read: TCP sends them again, and then this one.
-    if fresh > packet.length {
-        return false;
-    }
-    let end = packet.payload + packet.length;
-    let mut pass = Pass { packet, flow, at: end - fresh, end, outcome: Finding::Nothing };
-    if packet.flags & URG != 0 {
-        // The server would take an urgent byte out of the stream, and read another hello than ours.
-        pass.outcome = Finding::Refuse;
-    } else if fresh != 0 {
-        // SAFETY: the callback's second argument is a `Pass`, which outlives the call.
-        let steps = unsafe { bpf_loop(fresh, inspect_step as *mut _, (&raw mut pass).cast(), 0) };
-        if steps < 0 {
-            pass.outcome = Finding::Refuse;
-        }
-    }
-    match pass.outcome {
-        Finding::Refuse => {
-            doom(guard, flow, Kind::DenyHello.with(Reason::NameMismatch as u8));
-            return false;
-        }
-        Finding::End => flow.stage = Stage::NAMED,
-        _ => {}
-    }
-    if flow.reader.has_hello() {
-        settle(guard, flow);
-    }
-    true
-}
-
-/// Returns 1 to end the pass.
-extern "C" fn inspect_step(_: u32, pass: &mut Pass<'_>) -> i64 {
-    let (packet, at) = (pass.packet, pass.at);
-    let peek = || {
-        let mut byte = 0;
-        packet.load(at, &mut byte);
-        byte
-    };
-    let flow = &mut *pass.flow;
-    let (taken, mut finding) = flow.reader.step(pass.end - at, peek, &mut flow.key.name);
-    pass.at = at + taken;
-    if finding == Finding::Name || finding == Finding::Hello {
-        match Maps.name(&flow.key) {
-            Some(meter) => flow.meter = meter,
-            None => finding = Finding::Refuse,
-        }
-    }
-    if finding == Finding::Refuse || finding == Finding::End {
-        pass.outcome = finding;
-        return 1;
-    }
-    (pass.at >= pass.end).into()
 }

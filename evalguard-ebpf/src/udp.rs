@@ -1,13 +1,13 @@
 //! UDP datagrams. Each one is judged, and a refusal reaches the sender as EPERM.
 
 use evalguard_common::budget::Limit;
-use evalguard_common::event::{Event, Kind};
+use evalguard_common::event::{Kind, What, hash_destination};
 use evalguard_common::flow::{Flow, Stage};
 use evalguard_common::maps::{LOOKUP_TAG, Span, own_packet_tag};
 use evalguard_common::verdict::{DNS_PORT, Rules};
-use evalguard_common::{Destination, Reason, Route, Verdict};
+use evalguard_common::{Destination, Reason, Route};
 
-use crate::guard::Guard;
+use crate::guard::{BY_ADDRESS, Guard, denial};
 use crate::packet::Packet;
 use crate::report::{report, unheard};
 use crate::socket::{Owner, owner};
@@ -39,22 +39,16 @@ pub fn send(guard: &Guard, flow: &mut Flow, packet: &Packet) -> bool {
     // A socket that has only ever had one destination is judged by that, which NAT cannot hide.
     let aimed = flow.roams == 0 && flow.key.grant.to.protocol != 0;
     let to = if aimed { flow.key.grant.to } else { packet.to };
-    let mut verdict = Verdict::Resolver;
-    flow.meter = guard.decide(&to, &mut verdict);
-    let what = match verdict {
-        Verdict::Allow(Route::Address) => match charge(guard, flow, &to) {
-            Charge::Paid => None,
-            Charge::New => Some(Kind::Allow.with(Route::Address as u8)),
-            Charge::Refused => Some(Kind::Deny.with(Reason::Budget as u8)),
-        },
-        // Nobody could hear it: it may be the answer to one of the job's own clients, now gone.
-        Verdict::Deny(Reason::Loopback) if here == Owner::NOBODY => Some(Kind::Vacant.with(0)),
-        Verdict::Deny(reason) => Some(Kind::Deny.with(reason as u8)),
-        _ => Some(Kind::Deny.with(Reason::Protocol as u8)),
+    let what = match guard.decide(&to, flow) {
+        BY_ADDRESS => charge(guard, flow, &to),
+        // It may be the answer to one of the job's own clients, now gone.
+        what if what == denial(Reason::Loopback) && here == Owner::NOBODY => Kind::Vacant.with(0),
+        what if what.is_denial() => what,
+        _ => denial(Reason::Protocol),
     };
-    if let Some(what) = what {
-        report(guard, flow, what, &to);
-        if !what.is(Kind::Allow) {
+    if what != PAID {
+        report(flow, what, &to);
+        if what != BY_ADDRESS {
             return false;
         }
     }
@@ -78,27 +72,25 @@ pub fn receive(guard: &Guard, flow: &mut Flow, packet: &Packet) -> bool {
         flow.meter = rules.meter;
         return guard.admit_bytes(flow, Limit::Received, packet.length.into());
     }
-    report(guard, flow, Kind::DenyInbound.with(Reason::Port as u8), &Destination { port: packet.to.port, ..*from });
+    report(flow, Kind::DenyInbound.with(Reason::Port as u8), &Destination { port: packet.to.port, ..*from });
     false
 }
 
-enum Charge {
-    Paid,
-    New,
-    Refused,
-}
+/// What [`charge`] says of a destination that was charged before.
+const PAID: What = Kind::Wake.with(0);
 
 /// A socket's first datagram to a destination is a connect. It remembers its last eight.
-#[inline(never)]
-fn charge(guard: &Guard, flow: &mut Flow, to: &Destination) -> Charge {
-    let hash = (Event { to: *to, ..Event::default() }.hash(guard.job.seed.get()) >> 32) as u32 | 1;
-    if flow.charged.contains(&hash) {
-        return Charge::Paid;
+#[inline(always)]
+fn charge(guard: &Guard, flow: &mut Flow, to: &Destination) -> What {
+    let hash = (hash_destination(to, guard.job.seed.get()) >> 32) as u32 | 1;
+    if flow.charged.iter().any(|&known| known == hash) {
+        return PAID;
     }
     if !guard.admit_connect() {
-        return Charge::Refused;
+        return denial(Reason::Budget);
     }
-    let [a, b, c, d, e, f, g, _] = flow.charged;
-    flow.charged = [hash, a, b, c, d, e, f, g];
-    Charge::New
+    // `next_sent` has no other use on a UDP socket.
+    flow.next_sent = flow.next_sent.wrapping_add(1);
+    flow.charged[flow.next_sent as usize % 8] = hash;
+    BY_ADDRESS
 }

@@ -2,8 +2,12 @@
 
 #![allow(unsafe_code, reason = "system calls that no safe library wraps")]
 
+pub mod bpf;
 pub mod cgroup;
+pub mod diag;
+pub mod netns;
 pub mod peer;
+pub mod sockets;
 
 /// Bytes from the operating system's generator.
 pub fn random<const N: usize>() -> [u8; N] {
@@ -11,4 +15,20 @@ pub fn random<const N: usize>() -> [u8; N] {
     let filled = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty());
     assert_eq!(filled, Ok(N), "getrandom fills up to 256 bytes in one call");
     bytes
+}
+
+/// The text of a field that the kernel pads with zeros.
+pub fn c_text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
+}
+
+/// Nanoseconds since boot, the clock of the kernel programs.
+pub fn since_boot() -> u64 {
+    let now = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
+    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+}
+
+/// Tells this boot from every other.
+pub fn boot_id() -> std::io::Result<String> {
+    Ok(std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
 }

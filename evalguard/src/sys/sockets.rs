@@ -1,0 +1,133 @@
+//! Sockets that other processes hold or make, and socket options that rustix lacks.
+
+use std::collections::HashSet;
+use std::fs;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
+use rustix::process::{ForeignRawFd, Pid, PidfdFlags, PidfdGetfdFlags, Signal, WaitId, WaitIdOptions};
+
+use super::cgroup::Cgroup;
+
+pub(super) fn set_option(socket: BorrowedFd<'_>, name: i32, value: u32) -> io::Result<()> {
+    // SAFETY: the value has the stated size.
+    match unsafe {
+        libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, name, (&raw const value).cast(), 4)
+    } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// How many packets a socket has dropped, for lack of room or by its filter.
+pub fn dropped(socket: impl AsFd) -> u32 {
+    let (mut counts, mut size) = ([0_u32; 9], 36);
+    // SAFETY: the buffer has the stated size. On failure it stays zero.
+    unsafe {
+        libc::getsockopt(
+            socket.as_fd().as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_MEMINFO,
+            counts.as_mut_ptr().cast(),
+            &raw mut size,
+        )
+    };
+    counts[libc::SK_MEMINFO_DROPS as usize]
+}
+
+/// Resets a TCP socket's connection, and keeps it from making another: it is bound to an interface
+/// that does not exist, which only CAP_NET_RAW can undo.
+pub fn strand(socket: BorrowedFd<'_>) -> io::Result<()> {
+    rustix::net::connect_unspec(socket)?;
+    set_option(socket, libc::SO_BINDTOIFINDEX, i32::MAX as u32)
+}
+
+/// A copy of a socket that a process holds.
+pub struct Held {
+    pub socket: OwnedFd,
+    pub pid: u32,
+    /// Descriptors are waiting in its queue, where nobody can see what they are.
+    pub carries_descriptors: bool,
+}
+
+/// Calls `each` once for every socket that these processes hold.
+pub fn each_held(pids: &[u32], mut each: impl FnMut(Held) -> anyhow::Result<()>) -> anyhow::Result<()> {
+    let mut seen = HashSet::new();
+    for &pid in pids {
+        // A process may have died since it was listed. Its threads may have tables of their own.
+        let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+        for thread in threads {
+            for entry in fs::read_dir(thread.path().join("fd")).into_iter().flatten().flatten() {
+                let Ok(file) = fs::metadata(entry.path()) else { continue };
+                if !file.file_type().is_socket() || !seen.insert((file.dev(), file.ino())) {
+                    continue;
+                }
+                let number = entry.file_name();
+                let socket = copy(pid, number.to_string_lossy().parse()?)?;
+                anyhow::ensure!(
+                    rustix::fs::fstat(&socket)?.st_ino == file.ino(),
+                    "a thread of process {pid} holds a socket in a descriptor table of its own"
+                );
+                let about = fs::read_to_string(thread.path().join("fdinfo").join(number))?;
+                let mut queued = about.lines().filter_map(|line| line.strip_prefix("scm_fds:"));
+                each(Held { socket, pid, carries_descriptors: queued.any(|count| count.trim() != "0") })?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn copy(pid: u32, number: ForeignRawFd) -> io::Result<OwnedFd> {
+    let process =
+        rustix::process::pidfd_open(Pid::from_raw(pid as i32).ok_or(Errno::SRCH)?, PidfdFlags::empty())?;
+    Ok(rustix::process::pidfd_getfd(process, number, PidfdGetfdFlags::empty())?)
+}
+
+/// A TCP and a UDP socket that belong to a cgroup, made there by a child that lives for no longer.
+pub fn made_in(cgroup: &Cgroup) -> io::Result<[OwnedFd; 2]> {
+    const CLONE_INTO_CGROUP: u64 = 1 << 33;
+    // The child shares the descriptor table, and puts its sockets in these places.
+    let places = [cgroup.as_fd().try_clone_to_owned()?, cgroup.as_fd().try_clone_to_owned()?];
+    let mut child = -1_i32;
+    // `struct clone_args`. With no exit signal, nobody else's `wait` takes the child.
+    let mut arguments = [0_u64; 11];
+    arguments[0] = (libc::CLONE_FILES | libc::CLONE_PIDFD) as u64 | CLONE_INTO_CGROUP;
+    arguments[1] = (&raw mut child).expose_provenance() as u64;
+    arguments[10] = cgroup.as_fd().as_raw_fd() as u64;
+    // SAFETY: the child has a copy of this thread's memory, and makes only system calls.
+    let child = unsafe {
+        match libc::syscall(libc::SYS_clone3, arguments.as_mut_ptr(), size_of_val(&arguments)) {
+            0 => {
+                for (place, kind) in places.iter().zip([libc::SOCK_STREAM, libc::SOCK_DGRAM]) {
+                    let socket =
+                        libc::socket(libc::AF_INET, kind | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK, 0);
+                    if socket < 0 || libc::dup3(socket, place.as_raw_fd(), libc::O_CLOEXEC) < 0 {
+                        libc::_exit(*libc::__errno_location());
+                    }
+                    libc::close(socket);
+                }
+                libc::_exit(0)
+            }
+            ..0 => return Err(io::Error::last_os_error()),
+            _ => OwnedFd::from_raw_fd(child),
+        }
+    };
+    // In a frozen cgroup it would never run.
+    let patience = Timespec::try_from(Duration::from_secs(10)).map_err(io::Error::other)?;
+    let poll = || rustix::event::poll(&mut [PollFd::new(&child, PollFlags::IN)], Some(&patience));
+    if rustix::io::retry_on_intr(poll)? == 0 {
+        rustix::process::pidfd_send_signal(&child, Signal::KILL)?;
+    }
+    let options = WaitIdOptions::EXITED | WaitIdOptions::from_bits_retain(libc::__WALL as u32);
+    let status =
+        rustix::io::retry_on_intr(|| rustix::process::waitid(WaitId::PidFd(child.as_fd()), options))?;
+    match status.and_then(|status| status.exit_status()) {
+        Some(0) => Ok(places),
+        Some(code) => Err(io::Error::from_raw_os_error(code)),
+        None => Err(io::ErrorKind::TimedOut.into()),
+    }
+}

@@ -234,6 +234,11 @@ pub const fn own_packet_tag(serial: u64) -> u32 {
 /// The `skb->priority` of a job's look-ups. The responder's socket hears nothing else.
 pub const LOOKUP_TAG: u32 = 0x6576_6764;
 
+/// A socket option that does not exist. Asked of a socket in a probed cgroup, it fails with
+/// [`PROBE_ANSWER`] (EREMOTE).
+pub const PROBE_OPTION: i32 = 0x6576_6764;
+pub const PROBE_ANSWER: i32 = 66;
+
 /// Reads the maps: with helpers in the kernel, with system calls in user space.
 pub trait Lookup {
     fn grant(&self, key: &GrantKey) -> Option<Grant>;

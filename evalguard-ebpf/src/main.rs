@@ -20,10 +20,11 @@ mod socket;
 mod tcp;
 mod udp;
 
-use aya_ebpf::macros::{cgroup_skb, cgroup_sock, cgroup_sock_addr, socket_filter};
-use aya_ebpf::programs::{SkBuffContext, SockAddrContext, SockContext};
+use aya_ebpf::helpers::generated::bpf_set_retval;
+use aya_ebpf::macros::{cgroup_skb, cgroup_sock, cgroup_sock_addr, cgroup_sockopt, socket_filter};
+use aya_ebpf::programs::{SkBuffContext, SockAddrContext, SockContext, SockoptContext};
 use evalguard_common::Protocol;
-use evalguard_common::maps::LOOKUP_TAG;
+use evalguard_common::maps::{LOOKUP_TAG, PROBE_ANSWER, PROBE_OPTION};
 
 use crate::address::{Call, V4, V6};
 use crate::guard::Guard;
@@ -127,6 +128,19 @@ fn eg_ingress(ctx: SkBuffContext) -> i32 {
 #[socket_filter]
 fn eg_responder(ctx: SkBuffContext) -> i64 {
     if Packet::new(ctx.skb.skb).tag() == LOOKUP_TAG { ctx.len().into() } else { 0 }
+}
+
+/// Attached for a moment, to learn which of a running job's sockets were made in its cgroup.
+#[cgroup_sockopt(getsockopt)]
+fn eg_probe(ctx: SockoptContext) -> i32 {
+    // SAFETY: the context is valid while the program runs, and the helper takes only a number.
+    unsafe {
+        if (*ctx.sockopt).optname != PROBE_OPTION {
+            return 1;
+        }
+        bpf_set_retval(-PROBE_ANSWER);
+    }
+    0
 }
 
 #[panic_handler]

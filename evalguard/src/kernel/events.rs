@@ -1,7 +1,5 @@
 //! Reading what the kernel queued and folded.
 
-use std::os::fd::{AsRawFd, RawFd};
-
 use anyhow::Result;
 use aya::maps::{Map, MapData, RingBuf};
 use evalguard_common::event::{Event, FOLD_COUNT};
@@ -32,12 +30,6 @@ impl Iterator for Ring {
         let item = self.0.next()?;
         let (event, name) = item.split_at(size_of::<Event>());
         Some(Heard { event: bytemuck::pod_read_unaligned(event), count: 1, name: crate::sys::c_text(name) })
-    }
-}
-
-impl AsRawFd for Ring {
-    fn as_raw_fd(&self) -> RawFd {
-        self.0.as_raw_fd()
     }
 }
 

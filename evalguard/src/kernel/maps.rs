@@ -27,6 +27,10 @@ impl Size {
     /// The grants that a job gets whatever the other jobs have.
     pub const SURE_GRANTS: u32 = 128;
 
+    const RING_BYTES: u32 = 2 << 20;
+    /// More events than the ring holds.
+    pub const RING_EVENTS: usize = Self::RING_BYTES as usize / size_of::<Event>();
+
     /// The grants that jobs share, above their sure ones.
     pub fn shared_grants(self) -> u32 {
         Self::JOB_GRANTS * self.jobs.min(3)
@@ -46,7 +50,7 @@ impl Size {
             ("RANGES", 1 << 22),
             ("ORIGINS", (self.jobs * 8192).min(32_768)),
             ("FOLDED", self.jobs * FOLDS as u32),
-            ("EVENTS", 2 << 20),
+            ("EVENTS", Self::RING_BYTES),
         ]
     }
 }
@@ -147,6 +151,11 @@ impl Maps {
     pub fn ids(&self) -> Result<MapIds> {
         let ids = self.all().map(|(name, map)| Ok((name, bpf::id_of(map)?)));
         MapIds::of(ids.into_iter().collect::<Result<Vec<_>>>()?)
+    }
+
+    /// Readable when the ring has events.
+    pub fn ring_fd(&self) -> std::io::Result<OwnedFd> {
+        self.events.try_clone()
     }
 
     pub fn size(&self) -> Size {

@@ -3,12 +3,13 @@
 //! They are attached to the cgroup itself, with no link and no pin: they stay for exactly as long as
 //! it does, whatever happens to evalguard or to any mount.
 
+use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use aya::programs::Program;
-use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
+use aya::{Ebpf, EbpfLoader};
 use evalguard_common::maps::Seat;
 
 use super::maps::{Maps, Runs, Size};
@@ -37,9 +38,21 @@ const HOOKS: [(&str, u32); 12] = [
 /// Attached last and detached first, so a cgroup that has it has them all.
 const EGRESS: (&str, u32) = ("eg_egress", 1);
 
+const GETSOCKOPT: u32 = 21;
+
 pub struct Programs {
     hooks: Vec<OwnedFd>,
     responder: OwnedFd,
+    probe: OwnedFd,
+}
+
+/// While it lives, the cgroup's sockets answer [`crate::sys::sockets::answers_probe`].
+pub struct Probe<'a>(&'a Cgroup, &'a OwnedFd);
+
+impl Drop for Probe<'_> {
+    fn drop(&mut self) {
+        let _ = bpf::detach(self.0, GETSOCKOPT, self.1);
+    }
 }
 
 impl Programs {
@@ -50,7 +63,7 @@ impl Programs {
         // kernel's BTF, which takes longer than all the rest and which these programs do not need.
         let loaded = bpf::in_scratch_bpffs(|| {
             let mut loader = EbpfLoader::new();
-            loader.allow_unsupported_maps().verifier_log_level(VerifierLogLevel::default());
+            loader.btf(None);
             for (name, entries) in size.of_maps() {
                 loader.map_max_entries(name, entries);
             }
@@ -59,13 +72,15 @@ impl Programs {
                 loader.map_pin_path(name, Path::new(name));
             }
             let mut object = loader.load(OBJECT)?;
-            let hooks = HOOKS.iter().map(|(name, _)| load(&mut object, name)).collect::<Result<_>>()?;
-            let responder = load(&mut object, "eg_responder")?;
+            let mut programs = load_all(&mut object)?;
+            let mut take = |name: &str| programs.remove(name).with_context(|| format!("there is no program {name}"));
+            let hooks = HOOKS.iter().map(|(name, _)| take(name)).collect::<Result<_>>()?;
+            let (responder, probe) = (take("eg_responder")?, take("eg_probe")?);
             let maps = Maps::assemble(|name| {
                 let map = object.map(name).with_context(|| format!("there is no map {name}"))?;
                 Ok(map_data(map)?.fd().as_fd().try_clone_to_owned()?)
             })?;
-            anyhow::Ok((Self { hooks, responder }, maps))
+            anyhow::Ok((Self { hooks, responder, probe }, maps))
         });
         loaded.map_err(anyhow::Error::from).flatten().context(
             "cannot load the kernel programs; they need root, and Linux 6.1 or later with CONFIG_CGROUP_BPF",
@@ -95,6 +110,11 @@ impl Programs {
             }
         }
         Ok(())
+    }
+
+    pub fn probe<'a>(&'a self, cgroup: &'a Cgroup) -> Result<Probe<'a>> {
+        bpf::attach(cgroup, GETSOCKOPT, &self.probe, None).context("cannot attach eg_probe")?;
+        Ok(Probe(cgroup, &self.probe))
     }
 
     /// Makes a UDP socket hear only the look-ups that the egress hook sends it.
@@ -145,12 +165,21 @@ fn find(maps: &Maps, cgroup: &Cgroup, hook: u32) -> Result<Option<Attached>> {
     Ok(programs.into_iter().find(|program| program.maps.contains(&maps.seats.id)))
 }
 
-fn load(object: &mut Ebpf, name: &str) -> Result<OwnedFd> {
-    let program = object.program_mut(name).with_context(|| format!("there is no program {name}"))?;
+/// Verifying them is most of a start, and the kernel can verify several at once.
+fn load_all(object: &mut Ebpf) -> Result<HashMap<String, OwnedFd>> {
+    std::thread::scope(|scope| {
+        let each = |(name, program)| scope.spawn(move || Ok((String::from(name), load(program, name)?)));
+        let loading: Vec<_> = object.programs_mut().map(each).collect();
+        loading.into_iter().map(|thread| thread.join().map_err(|_| anyhow!("the loader panicked"))?).collect()
+    })
+}
+
+fn load(program: &mut Program, name: &str) -> Result<OwnedFd> {
     match program {
         Program::CgroupSock(program) => program.load(),
         Program::CgroupSockAddr(program) => program.load(),
         Program::CgroupSkb(program) => program.load(),
+        Program::CgroupSockopt(program) => program.load(),
         Program::SocketFilter(program) => program.load(),
         _ => bail!("{name} is of an unexpected type"),
     }

@@ -215,6 +215,12 @@ impl Policy {
         })
     }
 
+    /// Whether the site's proxy, and not evalguard, looks this host up.
+    pub fn leaves_to_proxy(&self, name: &HostName) -> bool {
+        let direct = |entry: &Host| !entry.private.is_empty() || entry.check == Check::Address;
+        self.network.proxy.is_some() && name.as_str() != "localhost" && !self.entries(name).iter().any(direct)
+    }
+
     /// Whether `[job] tolerate` names this way of escape, however either is spelled.
     pub fn tolerates(&self, escape: &str) -> bool {
         self.tolerate.contains(&escape_name(escape))

@@ -100,6 +100,13 @@ impl<K: Pod, V> Map<K, V> {
         unsafe { self.call(MAP_UPDATE, key, value) }.map(drop)
     }
 
+    /// Fails if the key is there already.
+    pub fn put_new(&self, key: &K, value: &V) -> io::Result<()> {
+        const NO_EXIST: u64 = 1;
+        // SAFETY: the kernel reads one `K` and one `V`.
+        unsafe { bpf(MAP_UPDATE, &mut [number(&self.fd).into(), pointer(key), pointer(value), NO_EXIST]) }.map(drop)
+    }
+
     pub fn remove(&self, key: &K) {
         // SAFETY: the kernel reads one `K`. The only failure is a key that is not there.
         let _ = unsafe { self.call(MAP_DELETE, key, std::ptr::null::<V>()) };

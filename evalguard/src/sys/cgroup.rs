@@ -119,6 +119,11 @@ impl Cgroup {
         self.write("cgroup.kill", "1")
     }
 
+    /// Whether `cgroup.events` has this line now.
+    pub fn has(&self, line: &str) -> io::Result<bool> {
+        Ok(fs::read_to_string(self.path.join("cgroup.events"))?.lines().any(|found| found == line))
+    }
+
     /// Waits for a line of `cgroup.events`, such as `populated 0` or `frozen 1`.
     pub fn wait_for(&self, line: &str, patience: Duration) -> Result<()> {
         let deadline = Instant::now() + patience;

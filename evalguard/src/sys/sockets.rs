@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::time::Duration;
 
+use evalguard_common::maps::{PROBE_ANSWER, PROBE_OPTION};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::process::{ForeignRawFd, Pid, PidfdFlags, PidfdGetfdFlags, Signal, WaitId, WaitIdOptions};
@@ -37,6 +38,14 @@ pub fn dropped(socket: impl AsFd) -> u32 {
         )
     };
     counts[libc::SK_MEMINFO_DROPS as usize]
+}
+
+/// Whether the program that knows [`PROBE_OPTION`] runs for this socket.
+pub fn answers_probe(socket: BorrowedFd<'_>) -> bool {
+    let (mut value, mut size) = (0_u32, 4);
+    // SAFETY: the buffer has the stated size.
+    let failed = unsafe { libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, PROBE_OPTION, (&raw mut value).cast(), &raw mut size) };
+    failed != 0 && io::Error::last_os_error().raw_os_error() == Some(PROBE_ANSWER)
 }
 
 /// Resets a TCP socket's connection, and keeps it from making another: it is bound to an interface

@@ -22,8 +22,15 @@ pub enum Limit {
 }
 
 impl Limit {
-    pub const ALL: [Self; 7] =
-        [Self::Connects, Self::Requests, Self::Sent, Self::Received, Self::Denials, Self::Duration, Self::Log];
+    pub const ALL: [Self; 7] = [
+        Self::Connects,
+        Self::Requests,
+        Self::Sent,
+        Self::Received,
+        Self::Denials,
+        Self::Duration,
+        Self::Log,
+    ];
 }
 
 /// The limits and counts of one job or one run. Both are indexed by [`Limit`].

@@ -29,7 +29,9 @@ impl Name {
         for word in bytemuck::cast_mut::<_, [u32; 64]>(self) {
             #[expect(unsafe_code, reason = "only a volatile store stays a store")]
             // SAFETY: the pointer comes from a reference.
-            unsafe { core::ptr::from_mut(word).write_volatile(0) };
+            unsafe {
+                core::ptr::from_mut(word).write_volatile(0)
+            };
         }
     }
 }

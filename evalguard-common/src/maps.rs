@@ -273,7 +273,13 @@ impl<L: Lookup> MapRules<L> {
     #[inline(always)]
     fn find(&self, to: &Destination) -> Option<Grant> {
         self.maps.grant(&GrantKey { table: self.table, to: *to }).or_else(|| {
-            let key = RangeKey { bits: 192, table: self.table, span: to.protocol, port: to.port, address: to.address };
+            let key = RangeKey {
+                bits: 192,
+                table: self.table,
+                span: to.protocol,
+                port: to.port,
+                address: to.address,
+            };
             Some(Grant { meter: self.maps.range(&key)?, route: crate::Route::Address as u64 })
         })
     }

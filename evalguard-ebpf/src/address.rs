@@ -28,9 +28,16 @@ pub trait Call: Copy {
         let context = self.context();
         // SAFETY: the context is valid while the program runs.
         let (port, protocol) = unsafe {
-            ((&raw const (*context).user_port).read_volatile(), (&raw const (*context).protocol).read_volatile())
+            (
+                (&raw const (*context).user_port).read_volatile(),
+                (&raw const (*context).protocol).read_volatile(),
+            )
         };
-        Destination { address: self.address().routed(), port: u16::from_be(port as u16), protocol: protocol as u16 }
+        Destination {
+            address: self.address().routed(),
+            port: u16::from_be(port as u16),
+            protocol: protocol as u16,
+        }
     }
 
     #[inline(always)]
@@ -141,7 +148,9 @@ pub fn connect<C: Call>(call: C, guard: &Guard, flow: &mut Flow) -> bool {
     }
 
     let service = guard.seat.ports.service(&to);
-    if (what == LOOKUP || what == BY_GATEWAY) && listener(call.context().cast(), flow.serial, &service).service().is_none() {
+    if (what == LOOKUP || what == BY_GATEWAY)
+        && listener(call.context().cast(), flow.serial, &service).service().is_none()
+    {
         unheard(guard);
         return false;
     }

@@ -27,7 +27,9 @@ pub const fn denial(reason: Reason) -> What {
 #[inline(never)]
 unsafe extern "C" fn eg_decide(table: u32, to: *const Destination, meter: *mut u64) -> u32 {
     // SAFETY: each is null or valid.
-    let (Some(to), Some(meter)) = (unsafe { (to.as_ref(), meter.as_mut()) }) else { return denial(Reason::Address).0 };
+    let (Some(to), Some(meter)) = (unsafe { (to.as_ref(), meter.as_mut()) }) else {
+        return denial(Reason::Address).0;
+    };
     let mut rules = MapRules::new(Maps, Table(table));
     let what = match decide(&mut rules, to) {
         Verdict::Resolver => LOOKUP,

@@ -24,7 +24,9 @@ pub fn inspect(guard: &Guard, flow: &mut Flow, packet: &Packet, fresh: u32) -> b
     let end = packet.payload + packet.length;
     // The server would take an urgent byte out of the stream, and read another hello than ours.
     // SAFETY: the pointers are the context and a reference.
-    if packet.flags & URG != 0 || unsafe { eg_read_hello(packet.context().cast(), flow, end - fresh, end) } == 0 {
+    if packet.flags & URG != 0
+        || unsafe { eg_read_hello(packet.context().cast(), flow, end - fresh, end) } == 0
+    {
         doom(guard, flow, Kind::DenyHello.with(Reason::NameMismatch as u8));
         return false;
     }

@@ -5,7 +5,8 @@ use core::ptr;
 
 use aya_ebpf::bindings::bpf_map_type::{
     BPF_MAP_TYPE_ARRAY as ARRAY, BPF_MAP_TYPE_CGROUP_STORAGE as CGROUP_STORAGE, BPF_MAP_TYPE_HASH as HASH,
-    BPF_MAP_TYPE_LPM_TRIE as LPM_TRIE, BPF_MAP_TYPE_LRU_HASH as LRU_HASH, BPF_MAP_TYPE_SK_STORAGE as SK_STORAGE,
+    BPF_MAP_TYPE_LPM_TRIE as LPM_TRIE, BPF_MAP_TYPE_LRU_HASH as LRU_HASH,
+    BPF_MAP_TYPE_SK_STORAGE as SK_STORAGE,
 };
 use aya_ebpf::bindings::{BPF_F_CLONE, BPF_F_MMAPABLE, BPF_F_NO_PREALLOC};
 use aya_ebpf::btf_maps::RingBuf;
@@ -80,7 +81,14 @@ impl<K, V, const KIND: usize, const FLAGS: usize, const ENTRIES: usize> Map<K, V
     #[inline(always)]
     pub fn put(&self, key: &K, value: &V) {
         // SAFETY: both pointers are to values of the map's types.
-        unsafe { helpers::bpf_map_update_elem(self.raw(), ptr::from_ref(key).cast(), ptr::from_ref(value).cast(), 0) };
+        unsafe {
+            helpers::bpf_map_update_elem(
+                self.raw(),
+                ptr::from_ref(key).cast(),
+                ptr::from_ref(value).cast(),
+                0,
+            )
+        };
     }
 }
 
@@ -97,7 +105,11 @@ pub fn flow<T>(socket: *mut T, create: bool) -> Option<&'static mut Flow> {
     // SAFETY: the verifier proves that `socket` is one. The value lives as long as the socket, and
     // any bit pattern is a `Flow`. Hooks that change a TCP flow's stage hold the socket's lock, or
     // only move it forward.
-    unsafe { helpers::bpf_sk_storage_get(FLOWS.raw(), socket.cast(), ptr::null_mut(), create.into()).cast::<Flow>().as_mut() }
+    unsafe {
+        helpers::bpf_sk_storage_get(FLOWS.raw(), socket.cast(), ptr::null_mut(), create.into())
+            .cast::<Flow>()
+            .as_mut()
+    }
 }
 
 pub struct Maps;

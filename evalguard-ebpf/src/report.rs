@@ -36,8 +36,14 @@ unsafe extern "C" fn eg_report(flow: *const Flow, what: u32, to: *const Destinat
 #[inline(always)]
 fn queue(guard: &Guard, flow: &Flow, what: What, to: &Destination) -> bool {
     let job = guard.job;
-    let mut event =
-        Event { serial: flow.serial, meter: flow.meter, to: *to, process: flow.process, what, fingerprint: 0 };
+    let mut event = Event {
+        serial: flow.serial,
+        meter: flow.meter,
+        to: *to,
+        process: flow.process,
+        what,
+        fingerprint: 0,
+    };
     if what.is_denial() {
         guard.budgets.count_denials(1, now());
     }

@@ -25,7 +25,9 @@ pub fn create(socket: *mut bpf_sock) -> bool {
     note_process(&mut flow.process);
     // SAFETY: the context is the socket being made.
     let (kind, protocol) = unsafe { ((*socket).type_, (*socket).protocol) };
-    if (kind, protocol) == (STREAM, Protocol::Tcp as u32) || (kind, protocol) == (DATAGRAM, Protocol::Udp as u32) {
+    if (kind, protocol) == (STREAM, Protocol::Tcp as u32)
+        || (kind, protocol) == (DATAGRAM, Protocol::Udp as u32)
+    {
         flow.stage = Stage::FRESH;
         return true;
     }
@@ -36,7 +38,11 @@ pub fn create(socket: *mut bpf_sock) -> bool {
         // SAFETY: it takes only a number.
         unsafe { helpers::bpf_set_retval(-EPROTONOSUPPORT) };
     }
-    report(flow, what, &Destination { address: Address([0; 4]), port: kind as u16, protocol: protocol as u16 });
+    report(
+        flow,
+        what,
+        &Destination { address: Address([0; 4]), port: kind as u16, protocol: protocol as u16 },
+    );
     false
 }
 

@@ -28,7 +28,9 @@ pub fn send(guard: &Guard, flow: &mut Flow, packet: &Packet) -> bool {
     }
     let stage = flow.stage;
     if packet.flags & (SYN | ACK) == SYN {
-        if (stage == Stage::OWN || stage == Stage::LOOKUP || stage == Stage::GATEWAY) && !arrives(guard, flow, packet) {
+        if (stage == Stage::OWN || stage == Stage::LOOKUP || stage == Stage::GATEWAY)
+            && !arrives(guard, flow, packet)
+        {
             return false;
         }
         if flow.synced == 0 {
@@ -189,7 +191,8 @@ fn arrives(guard: &Guard, flow: &mut Flow, packet: &Packet) -> bool {
 #[inline(always)]
 fn knock(guard: &Guard, flow: &mut Flow, packet: &Packet) -> bool {
     // Whatever the socket did before it listened, its children must not inherit a verdict.
-    (flow.stage, flow.synced, flow.unreported, flow.meter, flow.disguise.port) = (Stage::LISTENER, 0, 0, 0, 0);
+    (flow.stage, flow.synced, flow.unreported, flow.meter, flow.disguise.port) =
+        (Stage::LISTENER, 0, 0, 0, 0);
     let rules = guard.rules();
     if packet.tag() == own_packet_tag(flow.serial) || rules.spans(Span::Sibling, &packet.from.address) {
         return true;

@@ -2,6 +2,7 @@
 
 mod bench;
 mod cargo;
+mod ebpf;
 mod lab;
 mod test;
 
@@ -18,12 +19,15 @@ enum Task {
     Bench(bench::Bench),
     /// Run a command, or a shell, on the node of a sealed lab
     Lab(lab::Args),
+    /// Rebuild the kernel programs' object, which is committed
+    Ebpf(ebpf::Args),
 }
 
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Test(args) => test::main(args),
         Task::Bench(args) => bench::main(args),
+        Task::Ebpf(args) => ebpf::main(args),
         Task::Lab(args) => lab::main(args),
     };
     outcome.unwrap_or_else(|error| {

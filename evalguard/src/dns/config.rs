@@ -84,11 +84,15 @@ mod tests {
 
     #[test]
     fn files_are_read_as_people_save_them() {
-        let hosts = Hosts::parse("\u{feff}192.0.2.1\tA.example. b.example # c.example\r\n\r\nodd\r\n2001:db8::1 a.example");
+        let hosts = Hosts::parse(
+            "\u{feff}192.0.2.1\tA.example. b.example # c.example\r\n\r\nodd\r\n2001:db8::1 a.example",
+        );
         let addresses = |name: &str| hosts.get(&name.parse().unwrap()).map(<[IpAddr]>::len);
         assert_eq!(["a.example", "b.example", "c.example"].map(addresses), [Some(2), Some(1), None]);
 
-        let config = Config::parse(b"nonsense\r\nnameserver 192.0.2.53\r\nsearch Corp.example. .\r\noptions ndots:5\r\n");
+        let config = Config::parse(
+            b"nonsense\r\nnameserver 192.0.2.53\r\nsearch Corp.example. .\r\noptions ndots:5\r\n",
+        );
         assert_eq!(config.servers, ["192.0.2.53".parse::<IpAddr>().unwrap()]);
         assert_eq!((config.search, config.ndots), (vec!["corp.example".to_owned()], 5));
     }

@@ -37,7 +37,10 @@ impl Family {
 #[derive(Debug, PartialEq, Eq)]
 pub enum Answer {
     /// None at all says that the name exists, but has no record of the type asked for.
-    Addresses { addresses: Vec<IpAddr>, ttl: u32 },
+    Addresses {
+        addresses: Vec<IpAddr>,
+        ttl: u32,
+    },
     NoSuchName,
     Failure,
 }
@@ -111,7 +114,9 @@ impl Question {
             Answer::NoSuchName => reply.metadata.response_code = ResponseCode::NXDomain,
             Answer::Failure => reply.metadata.response_code = ResponseCode::ServFail,
             Answer::Addresses { addresses, ttl } => {
-                let record = |&address| Record::from_rdata(self.query.queries[0].name.clone(), *ttl, RData::from(address));
+                let record = |&address| {
+                    Record::from_rdata(self.query.queries[0].name.clone(), *ttl, RData::from(address))
+                };
                 reply.answers = addresses.iter().take(MAX_ADDRESSES).map(record).collect();
             }
         }
@@ -157,7 +162,10 @@ mod tests {
         let addresses = (0..200).map(|n| IpAddr::from([192, 0, 2, n])).collect();
         let answer = Answer::Addresses { addresses, ttl: 5 };
         let reply = |transport| question(&[b"a"]).reply(&answer, transport).unwrap();
-        let (udp, tcp) = (Message::from_vec(&reply(Transport::Udp)).unwrap(), Message::from_vec(&reply(Transport::Tcp)).unwrap());
+        let (udp, tcp) = (
+            Message::from_vec(&reply(Transport::Udp)).unwrap(),
+            Message::from_vec(&reply(Transport::Tcp)).unwrap(),
+        );
         assert!(reply(Transport::Udp).len() <= 512 && udp.metadata.truncation && !udp.answers.is_empty());
         assert_eq!((tcp.metadata.truncation, tcp.answers.len()), (false, 200));
     }

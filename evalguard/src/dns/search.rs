@@ -52,13 +52,19 @@ impl Searches {
 
         // A resolver starts with the first domain if the name has fewer dots than `ndots`. A single
         // label means nothing without its domain, so that one stays.
-        let first = self.domains.first().and_then(|domain| name.strip_suffix(domain.as_str())?.strip_suffix('.'));
+        let first =
+            self.domains.first().and_then(|domain| name.strip_suffix(domain.as_str())?.strip_suffix('.'));
         let meant = first.filter(|stem| (1..self.ndots).contains(&stem.matches('.').count())).unwrap_or(name);
         let names = first.filter(|stem| stem.matches('.').count() < self.ndots).into_iter().chain([name]);
         if self.recent.len() == REMEMBERED {
             self.recent.pop_front();
         }
-        self.recent.push_back(Lookup { pid, names: names.map(str::to_owned).collect(), queries: vec![query], began: now });
+        self.recent.push_back(Lookup {
+            pid,
+            names: names.map(str::to_owned).collect(),
+            queries: vec![query],
+            began: now,
+        });
         Some(meant.to_owned())
     }
 }
@@ -77,10 +83,18 @@ mod tests {
     #[test]
     fn a_search_is_logged_once_under_the_name_that_was_meant() {
         let pod = "search ns.svc.cluster.local svc.cluster.local cluster.local\noptions ndots:5";
-        let walk = ["bad.example.ns.svc.cluster.local", "bad.example.svc.cluster.local", "bad.example.cluster.local", "bad.example"];
+        let walk = [
+            "bad.example.ns.svc.cluster.local",
+            "bad.example.svc.cluster.local",
+            "bad.example.cluster.local",
+            "bad.example",
+        ];
         assert_eq!(logged(pod, &walk), ["bad.example"]);
         assert_eq!(logged(pod, &[walk, walk].concat()), ["bad.example", "bad.example"]);
-        assert_eq!(logged(pod, &["db.ns.svc.cluster.local", "db.svc.cluster.local", "db"]), ["db.ns.svc.cluster.local"]);
+        assert_eq!(
+            logged(pod, &["db.ns.svc.cluster.local", "db.svc.cluster.local", "db"]),
+            ["db.ns.svc.cluster.local"]
+        );
 
         let desk = "search example.net";
         assert_eq!(logged(desk, &["a.b.example.net", "a.b.example.net.example.net"]), ["a.b.example.net"]);

@@ -29,7 +29,10 @@ const IDLE: Duration = Duration::from_secs(5);
 #[derive(Debug)]
 pub enum Found {
     /// Perhaps none, if the name has only the other family.
-    Addresses { addresses: Vec<IpAddr>, ttl: u32 },
+    Addresses {
+        addresses: Vec<IpAddr>,
+        ttl: u32,
+    },
     NoSuchName,
     Failed(String),
 }
@@ -88,8 +91,12 @@ impl Upstream {
         let resolver = match kept.take() {
             Some((resolver, _)) => resolver,
             None => {
-                let servers = self.config.servers.iter().copied().map(NameServerConfig::udp_and_tcp).collect();
-                let mut builder = Resolver::builder_with_config(ResolverConfig::from_name_servers(servers), self.sockets.clone());
+                let servers =
+                    self.config.servers.iter().copied().map(NameServerConfig::udp_and_tcp).collect();
+                let mut builder = Resolver::builder_with_config(
+                    ResolverConfig::from_name_servers(servers),
+                    self.sockets.clone(),
+                );
                 let options = builder.options_mut();
                 options.timeout = self.config.timeout;
                 options.attempts = 1;
@@ -132,7 +139,12 @@ impl RuntimeProvider for Sockets {
         self.tasks.clone()
     }
 
-    fn connect_tcp(&self, server: SocketAddr, _: Option<SocketAddr>, patience: Option<Duration>) -> BoxFuture<'static, io::Result<Self::Tcp>> {
+    fn connect_tcp(
+        &self,
+        server: SocketAddr,
+        _: Option<SocketAddr>,
+        patience: Option<Duration>,
+    ) -> BoxFuture<'static, io::Result<Self::Tcp>> {
         let socket = self.open(server, SocketType::STREAM);
         Box::pin(async move {
             let connecting = TcpSocket::from_std_stream(socket?.into()).connect(server);

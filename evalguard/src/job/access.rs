@@ -32,7 +32,14 @@ pub struct Access {
 
 impl Access {
     pub fn new(entries: Entries, policy: Arc<Policy>) -> Self {
-        Self { policy, entries, meters: HashMap::new(), latest: HashMap::new(), here: BTreeSet::new(), seats: Vec::new() }
+        Self {
+            policy,
+            entries,
+            meters: HashMap::new(),
+            latest: HashMap::new(),
+            here: BTreeSet::new(),
+            seats: Vec::new(),
+        }
     }
 
     /// Learns the meters of a table that an earlier supervisor filled.
@@ -54,7 +61,13 @@ impl Access {
         if first == PLACEHOLDER || !self.entries.hosts_at(first).any(|(known, ..)| known == host) {
             return Vec::new();
         }
-        let others = self.latest.get(host).into_iter().flatten().rev().filter(|&&other| other != first && other != PLACEHOLDER);
+        let others = self
+            .latest
+            .get(host)
+            .into_iter()
+            .flatten()
+            .rev()
+            .filter(|&&other| other != first && other != PLACEHOLDER);
         [first].into_iter().chain(others.copied()).collect()
     }
 
@@ -124,7 +137,8 @@ impl Job {
     pub(super) fn note_seats(&self) -> Result<()> {
         let seats = self.seats.read().clone();
         let mut access = self.access.lock();
-        access.here = seats.iter().filter_map(|seat| seat.place()).flat_map(|place| place.addresses.clone()).collect();
+        access.here =
+            seats.iter().filter_map(|seat| seat.place()).flat_map(|place| place.addresses.clone()).collect();
         access.seats = seats.iter().map(|seat| seat.spec.clone()).collect();
         access.write_seats()
     }
@@ -139,7 +153,13 @@ impl Job {
     }
 
     /// Opens an admitted address on each of a host's ports. It stays open while the host is allowed.
-    pub(super) fn grant(&self, access: &mut Access, host: &HostName, address: IpAddr, replacing: bool) -> Result<()> {
+    pub(super) fn grant(
+        &self,
+        access: &mut Access,
+        host: &HostName,
+        address: IpAddr,
+        replacing: bool,
+    ) -> Result<()> {
         let policy = access.policy.clone();
         let listed = policy.entries(host).iter().flat_map(|entry| &entry.ports);
         // The kernel sends the open web's public addresses to the gateway with no grant.
@@ -169,7 +189,11 @@ impl Job {
         let meter = meter_of(label);
         access.meters.entry(meter).or_insert_with(|| label.to_owned());
         // Without one, the host's bytes still count against the budget.
-        let _ = self.supervisor.maps.meters.put_new(&JobKey { serial: self.serial, item: meter }, &Meter::default());
+        let _ = self
+            .supervisor
+            .maps
+            .meters
+            .put_new(&JobKey { serial: self.serial, item: meter }, &Meter::default());
         meter
     }
 }

@@ -31,7 +31,7 @@ pub fn sockets(job: &Job, cgroup: &Cgroup, netns: &Netns) -> Result<()> {
         ensure!(!held.carries_descriptors, "process {pid} has descriptors on their way to it: try again");
         match sockopt::socket_domain(&held.socket)? {
             AddressFamily::INET | AddressFamily::INET6 => inet.push(held),
-            AddressFamily::UNIX | AddressFamily::NETLINK | AddressFamily::ALG => {}
+            AddressFamily::UNIX | AddressFamily::NETLINK => {}
             other => bail!(
                 "process {pid} holds a socket of family {}, which passes no hook: start the job without it",
                 other.as_raw()
@@ -43,10 +43,12 @@ pub fn sockets(job: &Job, cgroup: &Cgroup, netns: &Netns) -> Result<()> {
         return Ok(());
     }
 
-    let cgroups: HashSet<u64> = cgroup.subtree().iter().flat_map(std::fs::metadata).map(|found| found.ino()).collect();
+    let cgroups: HashSet<u64> =
+        cgroup.subtree().iter().flat_map(std::fs::metadata).map(|found| found.ino()).collect();
     let ends = |held: &Held| {
         let local = SocketAddr::try_from(rustix::net::getsockname(&held.socket).ok()?).ok()?;
-        let peer = rustix::net::getpeername(&held.socket).ok().flatten().and_then(|peer| peer.try_into().ok());
+        let peer =
+            rustix::net::getpeername(&held.socket).ok().flatten().and_then(|peer| peer.try_into().ok());
         Some((canonical(local), peer.map(canonical)))
     };
     let own: HashSet<_> = inet.iter().filter_map(ends).collect();
@@ -60,7 +62,8 @@ pub fn sockets(job: &Job, cgroup: &Cgroup, netns: &Netns) -> Result<()> {
     // What no process holds: connections not yet accepted, or closed with bytes still to send.
     let diag = Diag::open(netns)?;
     let flows = job.supervisor.maps.flows.as_fd();
-    let strays = diag.connections::<Flow>(flows, |found| found.stored.is_none() && cgroups.contains(&found.cgroup))?;
+    let strays =
+        diag.connections::<Flow>(flows, |found| found.stored.is_none() && cgroups.contains(&found.cgroup))?;
     Ok(strays.iter().try_for_each(|connection| diag.destroy(connection))?)
 }
 
@@ -72,8 +75,11 @@ fn adopt(job: &Job, held: &Held, local: SocketAddr, peer: Option<SocketAddr>, is
     let protocol = match (sockopt::socket_type(socket)?, sockopt::socket_protocol(socket)?) {
         (SocketType::STREAM, Some(ipproto::TCP)) => Protocol::Tcp,
         (SocketType::DGRAM, Some(ipproto::UDP)) => Protocol::Udp,
-        _ => bail!("process {} holds a socket that is neither TCP nor UDP: start the job without it \
-             (a Go server needs GODEBUG=multipathtcp=0)", held.pid),
+        _ => bail!(
+            "process {} holds a socket that is neither TCP nor UDP: start the job without it \
+             (a Go server needs GODEBUG=multipathtcp=0)",
+            held.pid
+        ),
     };
     let mut flow = Flow { serial: job.serial, stage: Stage::FRESH, roams: 1, ..Flow::zeroed() };
     flow.process.pid = held.pid;
@@ -100,13 +106,28 @@ fn adopt(job: &Job, held: &Held, local: SocketAddr, peer: Option<SocketAddr>, is
     let (stage, refusal) = judge(&mut rules, &to, local.port(), is_own);
     drop(access);
     (flow.stage, flow.meter, flow.key.grant.table, flow.key.grant.to) = (stage, rules.meter, rules.table, to);
-    let refusal = refusal.or((!hooked).then_some((Reason::Address, "it was opened outside the job's cgroup")));
+    let refusal =
+        refusal.or((!hooked).then_some((Reason::Address, "it was opened outside the job's cgroup")));
     if let Some((reason, why)) = refusal {
-        if hooked { rustix::net::connect_unspec(socket)? } else { disable(held)? }
+        if hooked {
+            rustix::net::connect_unspec(socket)?
+        } else {
+            disable(held)?
+        }
         let (address, port) = (Some(peer.ip()), Some(peer.port()));
         let protocol = Some(if protocol == Protocol::Tcp { "tcp" } else { "udp" }.to_owned());
         let detail = Some(format!("open before the job was guarded, and cut: {why}"));
-        job.record(Attempt { reason: Some(reason), address, port, protocol, detail, ..super::hearing::by(&flow.process) }, 1);
+        job.record(
+            Attempt {
+                reason: Some(reason),
+                address,
+                port,
+                protocol,
+                detail,
+                ..super::hearing::by(&flow.process)
+            },
+            1,
+        );
         return Ok(());
     }
     if stage == Stage::INBOUND {
@@ -116,14 +137,25 @@ fn adopt(job: &Job, held: &Held, local: SocketAddr, peer: Option<SocketAddr>, is
     if stage.is_outside() {
         let kind = if stage == Stage::INBOUND { Kind::AllowInbound } else { Kind::Allow };
         let (what, to) = (kind.with(Route::Address as u8), flow.key.grant.to);
-        let event = evalguard_common::event::Event { meter: flow.meter, to, process: flow.process, what, ..Default::default() };
+        let event = evalguard_common::event::Event {
+            meter: flow.meter,
+            to,
+            process: flow.process,
+            what,
+            ..Default::default()
+        };
         job.hear(Heard { event, count: 1, name: String::new() });
         job.kernel().attempts.add(1);
     }
     Ok(())
 }
 
-fn judge(rules: &mut MapRules<&Maps>, to: &Destination, local_port: u16, is_own: bool) -> (Stage, Option<(Reason, &'static str)>) {
+fn judge(
+    rules: &mut MapRules<&Maps>,
+    to: &Destination,
+    local_port: u16,
+    is_own: bool,
+) -> (Stage, Option<(Reason, &'static str)>) {
     if is_own {
         return (Stage::OWN, None);
     } else if rules.spans(Span::Sibling, &to.address) {

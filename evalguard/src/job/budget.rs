@@ -101,7 +101,9 @@ fn run_path(state: &StateDir, id: &Id) -> PathBuf {
 pub fn open_runs(state: &StateDir, _: &store::Locked) -> Result<Runs> {
     let path = state.runs().join("_map.json");
     let ids: Option<MapIds> = store::read(&path).unwrap_or_default();
-    if let Some((_, map)) = ids.map(|ids| ids.open()).transpose()?.flatten().and_then(|mut maps| maps.pop_first()) {
+    if let Some((_, map)) =
+        ids.map(|ids| ids.open()).transpose()?.flatten().and_then(|mut maps| maps.pop_first())
+    {
         return Ok(Runs::new(map)?);
     }
     let runs = Runs::create(Size::RUNS).context("cannot make a kernel map; this needs root")?;

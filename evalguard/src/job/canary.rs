@@ -18,7 +18,8 @@ pub fn prove(job: &Job, cgroup: &Cgroup) -> Result<()> {
     let made = match sockets::made_in(cgroup) {
         // A cgroup that hands controllers to its children can hold no process of its own.
         Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {
-            let below = Cgroup::create(&cgroup.name().join(format!("evalguard-canary-{:x}", super::new_serial())))?;
+            let below =
+                Cgroup::create(&cgroup.name().join(format!("evalguard-canary-{:x}", super::new_serial())))?;
             let made = sockets::made_in(&below);
             below.destroy()?;
             made
@@ -39,7 +40,10 @@ pub fn prove(job: &Job, cgroup: &Cgroup) -> Result<()> {
             ensure!(connected == Err(Errno::PERM), "a connection was not refused");
         } else if connected.is_ok() {
             // Otherwise loopback is down, and no packet can be sent.
-            ensure!(rustix::net::send(&socket, b"?", SendFlags::empty()) == Err(Errno::PERM), "a packet was not stopped");
+            ensure!(
+                rustix::net::send(&socket, b"?", SendFlags::empty()) == Err(Errno::PERM),
+                "a packet was not stopped"
+            );
         }
     }
     Ok(())

@@ -36,7 +36,8 @@ impl Client for GatewayClient {
     fn admit_request(&self, first: bool) -> bool {
         let (budgets, now) = (self.0.job.budgets(), sys::since_boot());
         let mut ledgers = std::iter::once(budgets.job).chain(budgets.run);
-        let mut only_connects = || ledgers.all(|ledger| matches!(ledger.trip_cause(), None | Some(Limit::Connects)));
+        let mut only_connects =
+            || ledgers.all(|ledger| matches!(ledger.trip_cause(), None | Some(Limit::Connects)));
         let open = !budgets.is_tripped(now) || (first && only_connects() && !budgets.is_cut(now));
         open && budgets.charge(Limit::Requests, 1, now)
     }
@@ -45,7 +46,11 @@ impl Client for GatewayClient {
         self.0.job.log.event(Event::Usage { host: host.to_owned(), sent, received });
     }
 
-    fn resolve<'a>(&'a self, host: &'a HostName, preferred: IpAddr) -> BoxFuture<'a, Result<Vec<IpAddr>, Unreachable>> {
+    fn resolve<'a>(
+        &'a self,
+        host: &'a HostName,
+        preferred: IpAddr,
+    ) -> BoxFuture<'a, Result<Vec<IpAddr>, Unreachable>> {
         Box::pin(async move {
             let place = &self.0;
             let granted = place.job.access.lock().granted(host, preferred);
@@ -54,7 +59,9 @@ impl Client for GatewayClient {
             }
             // Resolvers keep tasks and sockets, which belong on the supervisor's runtime.
             let (asked, name) = (place.clone(), host.clone());
-            let both = async move { tokio::join!(asked.resolve(&name, Family::V4), asked.resolve(&name, Family::V6)) };
+            let both = async move {
+                tokio::join!(asked.resolve(&name, Family::V4), asked.resolve(&name, Family::V6))
+            };
             let answers = place.runtime.spawn(both).await;
             let mut addresses = Vec::new();
             let mut failure = Unreachable::Unresolved("it has no address".to_owned());
@@ -62,7 +69,9 @@ impl Client for GatewayClient {
                 match answer {
                     Resolved::Addresses(found, _) => addresses.extend(found),
                     Resolved::Refused(reason, address) => failure = Unreachable::Refused(reason, address),
-                    Resolved::Failed(why) if !matches!(failure, Unreachable::Refused(..)) => failure = Unreachable::Unresolved(why),
+                    Resolved::Failed(why) if !matches!(failure, Unreachable::Refused(..)) => {
+                        failure = Unreachable::Unresolved(why)
+                    }
                     _ => {}
                 }
             }
@@ -74,13 +83,22 @@ impl Client for GatewayClient {
     fn resolve_proxy<'a>(&'a self, host: &'a HostName) -> BoxFuture<'a, Result<Vec<IpAddr>, Unreachable>> {
         Box::pin(async move {
             let (asked, name) = (self.0.clone(), host.clone());
-            let both = async move { tokio::join!(asked.find(&name, Family::V4), asked.find(&name, Family::V6)) };
-            let found = self.0.runtime.spawn(both).await.into_iter().flat_map(<[_; 2]>::from).flat_map(|found| match found {
-                Found::Addresses { addresses, .. } => addresses,
-                _ => Vec::new(),
-            });
-            let addresses: Vec<_> = found.filter(|&address| Address::from(address).class() != Class::Metadata).collect();
-            if addresses.is_empty() { Err(Unreachable::Unresolved(format!("{host} does not resolve"))) } else { Ok(addresses) }
+            let both =
+                async move { tokio::join!(asked.find(&name, Family::V4), asked.find(&name, Family::V6)) };
+            let found =
+                self.0.runtime.spawn(both).await.into_iter().flat_map(<[_; 2]>::from).flat_map(|found| {
+                    match found {
+                        Found::Addresses { addresses, .. } => addresses,
+                        _ => Vec::new(),
+                    }
+                });
+            let addresses: Vec<_> =
+                found.filter(|&address| Address::from(address).class() != Class::Metadata).collect();
+            if addresses.is_empty() {
+                Err(Unreachable::Unresolved(format!("{host} does not resolve")))
+            } else {
+                Ok(addresses)
+            }
         })
     }
 
@@ -94,7 +112,9 @@ impl Client for GatewayClient {
             return Some(ByAddress { host: Some(host.clone()), unlisted: false });
         }
         let covers = |range: &crate::policy::Range| {
-            range.protocol == Protocol::Tcp && range.cidr.contains(&address) && range.ports.contains(&to.port())
+            range.protocol == Protocol::Tcp
+                && range.cidr.contains(&address)
+                && range.ports.contains(&to.port())
         };
         if policy.ranges.iter().any(covers) {
             return Some(ByAddress { host: None, unlisted: false });
@@ -102,7 +122,8 @@ impl Client for GatewayClient {
         // A listed host's own check holds on its address, open web or not.
         let nameless = "unlisted.invalid".parse().ok()?;
         let open = !listed && address != PLACEHOLDER && policy.opens_web(to.port());
-        (open && job.admits(&access, &nameless, address).is_ok()).then_some(ByAddress { host: None, unlisted: true })
+        (open && job.admits(&access, &nameless, address).is_ok())
+            .then_some(ByAddress { host: None, unlisted: true })
     }
 
     fn socket(&self, address: IpAddr) -> io::Result<OwnedFd> {

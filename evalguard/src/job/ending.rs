@@ -66,11 +66,14 @@ impl Job {
     /// A program may write, close and exit while its bytes are still queued in the kernel.
     fn linger(&self) -> Result<()> {
         let deadline = Instant::now() + LINGER;
-        let stuck = |connection: &Connection<Flow>, flow: Flow| flow.stage == Stage::DOOMED || connection.has_unsent();
+        let stuck = |connection: &Connection<Flow>, flow: Flow| {
+            flow.stage == Stage::DOOMED || connection.has_unsent()
+        };
         self.each_netns(|diag| {
             loop {
                 let found = self.connections(diag, stuck)?;
-                let hopeful = found.iter().any(|found| found.stored.is_some_and(|flow| flow.stage.is_outside()));
+                let hopeful =
+                    found.iter().any(|found| found.stored.is_some_and(|flow| flow.stage.is_outside()));
                 if !hopeful || Instant::now() > deadline || self.budgets().is_cut(sys::since_boot()) {
                     return Ok(found.iter().try_for_each(|connection| diag.destroy(connection))?);
                 }

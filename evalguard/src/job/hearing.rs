@@ -35,7 +35,8 @@ impl Account {
         let attempts = log.map_or(0, |log| log.attempts);
         self.logged.store(attempts, SeqCst);
         self.settled.store(u64::MAX, SeqCst);
-        self.has_denial.store(kernel.ledger.used(evalguard_common::budget::Limit::Denials).get() != 0, SeqCst);
+        self.has_denial
+            .store(kernel.ledger.used(evalguard_common::budget::Limit::Denials).get() != 0, SeqCst);
         if !counts_kept {
             kernel.attempts.set(attempts);
         }
@@ -92,13 +93,25 @@ impl Job {
         let (to, code) = (event.to, event.what.code());
         let Some(kind) = Kind::ALL.into_iter().find(|&kind| event.what.is(kind)) else { return };
         let reason = Reason::ALL.into_iter().find(|&reason| reason as u8 == code);
-        let reached = Attempt { address: Some(to.address.into()), port: Some(to.port), protocol: Some(transport(&to)), ..by(&event.process) };
+        let reached = Attempt {
+            address: Some(to.address.into()),
+            port: Some(to.port),
+            protocol: Some(transport(&to)),
+            ..by(&event.process)
+        };
         let attempt = match kind {
             Kind::Wake => return,
-            Kind::NoMultipath => return _ = self.notice(None, "a program asked for MPTCP, and was told to use TCP".into()),
+            Kind::NoMultipath => {
+                self.notice(None, "a program asked for MPTCP, and was told to use TCP".into());
+                return;
+            }
             Kind::Vacant => {
                 let place = std::net::SocketAddr::new(to.address.into(), to.port);
-                return _ = self.notice(None, format!("the job tried {place} ({}), where nothing listened", transport(&to)));
+                self.notice(
+                    None,
+                    format!("the job tried {place} ({}), where nothing listened", transport(&to)),
+                );
+                return;
             }
             Kind::Allow => {
                 let check = if code == Route::Name as u8 { Check::Name } else { Check::Address };
@@ -112,7 +125,12 @@ impl Job {
                     true => format!("no TLS hello with a server name, at an address of {host}"),
                     false => format!("the TLS server name is not allowed at this address of {host}"),
                 };
-                Attempt { reason, host: Some(name).filter(|name| !name.is_empty()), detail: Some(detail), ..reached }
+                Attempt {
+                    reason,
+                    host: Some(name).filter(|name| !name.is_empty()),
+                    detail: Some(detail),
+                    ..reached
+                }
             }
             Kind::DenySocket => Attempt { reason, protocol: Some(socket_kind(&to)), ..by(&event.process) },
             Kind::AllowInbound => Attempt { inbound: true, check: Some(Check::Address), ..reached },
@@ -123,7 +141,12 @@ impl Job {
 
     fn host_at(&self, address: IpAddr) -> Option<String> {
         let access = self.access.lock();
-        access.entries.hosts_at(address).next().filter(|_| !address.is_loopback()).map(|(host, ..)| host.to_string())
+        access
+            .entries
+            .hosts_at(address)
+            .next()
+            .filter(|_| !address.is_loopback())
+            .map(|(host, ..)| host.to_string())
     }
 
     /// Logs what the kernel has folded, and what it could not queue.
@@ -171,12 +194,19 @@ impl Job {
 
 /// An attempt with only its process filled in.
 pub fn by(process: &Process) -> Attempt {
-    Attempt { pid: Some(process.pid), command: Some(sys::c_text(bytemuck::bytes_of(&process.command))), ..Attempt::default() }
+    Attempt {
+        pid: Some(process.pid),
+        command: Some(sys::c_text(bytemuck::bytes_of(&process.command))),
+        ..Attempt::default()
+    }
 }
 
 /// Whether it counts against `denials`.
 fn is_charged(attempt: &Attempt) -> bool {
-    let telemetry = || attempt.reason == Some(Reason::Host) && attempt.host.as_deref().is_some_and(crate::report::is_telemetry);
+    let telemetry = || {
+        attempt.reason == Some(Reason::Host)
+            && attempt.host.as_deref().is_some_and(crate::report::is_telemetry)
+    };
     attempt.reason.is_some() && !attempt.inbound && !telemetry()
 }
 

@@ -28,8 +28,12 @@ impl Home {
 
     /// Claims the directory of every `run` that has died.
     pub fn abandoned(state: &StateDir, locked: &store::Locked) -> Result<Vec<Self>> {
-        let names = fs::read_dir(state.supervisors())?.flatten().flat_map(|entry| entry.file_name().into_string());
-        names.filter(|name| name != AGENT).filter_map(|name| Self::claim(state, &name, locked).transpose()).collect()
+        let names =
+            fs::read_dir(state.supervisors())?.flatten().flat_map(|entry| entry.file_name().into_string());
+        names
+            .filter(|name| name != AGENT)
+            .filter_map(|name| Self::claim(state, &name, locked).transpose())
+            .collect()
     }
 
     pub fn is_lived_in(state: &StateDir, name: &str, _: &store::Locked) -> bool {

@@ -79,11 +79,16 @@ impl Job {
     }
 
     /// Takes up a stored job. [`Self::carry_on`] comes next, once events can find it.
-    pub(super) fn resume(supervisor: &Arc<Supervisor>, mut stored: StoredJob, tables: &mut HashMap<Table, Entries>) -> Result<Self> {
+    pub(super) fn resume(
+        supervisor: &Arc<Supervisor>,
+        mut stored: StoredJob,
+        tables: &mut HashMap<Table, Entries>,
+    ) -> Result<Self> {
         let (id, slot) = (stored.spec.id.clone(), stored.slot as usize);
         let kernel = supervisor.maps.jobs.get(slot).context("its slot is past the end of the map")?;
         // A job that was ending has cleared its serial number, but not yet its counts.
-        let kept = kernel.serial.get() == stored.serial || (stored.ending.is_some() && kernel.seed.get() != 0);
+        let kept =
+            kernel.serial.get() == stored.serial || (stored.ending.is_some() && kernel.seed.get() != 0);
         let mut cause = String::from(match kept {
             true => "evalguard was not running; the job stayed restricted",
             false => "evalguard was not running, and the kernel no longer has the job's last events",
@@ -94,7 +99,12 @@ impl Job {
             Err(error) => {
                 cause = format!("the job's earlier log cannot be continued: {error:#}");
                 let spec = Arc::make_mut(&mut stored.spec);
-                let log = supervisor.writer.create(&id, None, spec.owner, Start { late: true, ..start_record(spec) })?;
+                let log = supervisor.writer.create(
+                    &id,
+                    None,
+                    spec.owner,
+                    Start { late: true, ..start_record(spec) },
+                )?;
                 spec.log = Some(log.path());
                 (log, None)
             }
@@ -105,9 +115,15 @@ impl Job {
             Some(Ok(vault)) => vault,
             failed => {
                 if let Some(Err(error)) = failed {
-                    log.event(Event::Notice { message: format!("its tokens no longer work: {error:#}"), host: None });
+                    log.event(Event::Notice {
+                        message: format!("its tokens no longer work: {error:#}"),
+                        host: None,
+                    });
                 }
-                Vault::new(&Policy::default(), &Sources { seed: &stored.seed, read: &|_| Ok(None), accepted: &[] })?
+                Vault::new(
+                    &Policy::default(),
+                    &Sources { seed: &stored.seed, read: &|_| Ok(None), accepted: &[] },
+                )?
             }
         };
         let job = Self::assemble(supervisor, stored.clone(), log, vault);
@@ -166,7 +182,9 @@ impl Job {
     fn fill_slot(&self, tally: Tally) {
         let kernel = self.kernel();
         kernel::release_folds(&self.supervisor.maps, kernel, self.serial);
-        for counter in [&kernel.run, &kernel.attempts, &kernel.lost, &kernel.lost_logged, &kernel.queued, &kernel.doomed] {
+        for counter in
+            [&kernel.run, &kernel.attempts, &kernel.lost, &kernel.lost_logged, &kernel.queued, &kernel.doomed]
+        {
             counter.set(0);
         }
         tally.restore(&kernel.ledger);
@@ -179,7 +197,12 @@ impl Job {
     fn enforce(&self, spec: &JobSpec, started: Timestamp) -> Result<()> {
         let supervisor = &self.supervisor;
         supervisor.refresh_node_addresses()?;
-        self.kernel().run.set(budget::join_run(&supervisor.state, &supervisor.maps.runs, spec, &spec.policy)?);
+        self.kernel().run.set(budget::join_run(
+            &supervisor.state,
+            &supervisor.maps.runs,
+            spec,
+            &spec.policy,
+        )?);
         self.swap_table(&spec.policy)?;
         budget::set_limits(&self.kernel().ledger, &spec.policy.budget, started);
         Ok(())
@@ -191,7 +214,8 @@ impl Job {
         let this = self.clone();
         blocking(move || {
             let before = this.stored.lock().clone();
-            let spec = Arc::new(JobSpec { policy: Arc::new(policy), policy_name: name, ..(*before.spec).clone() });
+            let spec =
+                Arc::new(JobSpec { policy: Arc::new(policy), policy_name: name, ..(*before.spec).clone() });
             let vault = open_vault(&spec, &before.seed)?;
             // What happened under the old policy comes first in the log.
             this.collect();
@@ -226,7 +250,7 @@ impl Job {
     /// Notes a way of escape that the policy tolerates, found after the job started.
     pub fn tolerate(&self, escape: String) -> Result<()> {
         if !self.spec().tolerated.contains(&escape) {
-            self.log.event(Event::Tolerate { escape: escape.clone() });
+            self.notice(None, format!("the job has a way of escape that its policy tolerates: {escape}"));
             self.store(|stored| Arc::make_mut(&mut stored.spec).tolerated.push(escape))?;
         }
         Ok(())
@@ -242,7 +266,11 @@ impl Job {
     /// Waits until no other change is under way, and fails if the job has ended.
     pub(super) async fn take_turn(&self) -> Result<tokio::sync::MutexGuard<'_, ()>> {
         let turn = self.turn.lock().await;
-        ensure!(self.stored.lock().ending.is_none() && self.last_status.get().is_none(), "job {} has ended", self.id);
+        ensure!(
+            self.stored.lock().ending.is_none() && self.last_status.get().is_none(),
+            "job {} has ended",
+            self.id
+        );
         Ok(turn)
     }
 
@@ -311,7 +339,9 @@ fn open_vault(spec: &JobSpec, seed: &[u8; 32]) -> Result<Vault> {
     /// No credential is longer, and a path such as /dev/zero must not be read to its end.
     const MOST: u64 = 64 << 10;
     let read = |source: &CredentialSource| match source {
-        CredentialSource::Env(name) => Ok(std::env::var(name).ok().or_else(|| spec.caller_env.get(name).cloned())),
+        CredentialSource::Env(name) => {
+            Ok(std::env::var(name).ok().or_else(|| spec.caller_env.get(name).cloned()))
+        }
         CredentialSource::File(path) => std::fs::File::open(path)
             .and_then(|file| std::io::read_to_string(std::io::Read::take(file, MOST)))
             .map(Some)

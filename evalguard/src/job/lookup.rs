@@ -42,7 +42,7 @@ pub struct Place {
 
 pub enum Reply {
     Now(Option<Vec<u8>>),
-    Later(Lookup),
+    Later(Box<Lookup>),
 }
 
 /// A query for the addresses of a host that the job may reach.
@@ -67,15 +67,23 @@ pub enum Resolved {
 
 impl Place {
     pub fn new(job: &Arc<Job>, seat: &SeatSpec, netns: Netns) -> Result<Arc<Self>> {
-        let config = seat.resolv_conf.as_ref().map_or_else(Config::system, |text| Config::parse(text.as_bytes()));
+        let config =
+            seat.resolv_conf.as_ref().map_or_else(Config::system, |text| Config::parse(text.as_bytes()));
         Ok(Arc::new(Self {
             job: job.clone(),
-            addresses: netns.addresses().context("cannot list the addresses of the job's network namespace")?,
+            addresses: netns
+                .addresses()
+                .context("cannot list the addresses of the job's network namespace")?,
             closed: CancellationToken::new(),
             runtime: tokio::runtime::Handle::current(),
             searches: Mutex::new(Searches::new(&config)),
             refusals: Mutex::new(Searches::new(&config)),
-            upstream: Upstream::new(config, seat.resolv_conf.is_none(), netns.clone(), Hosts::parse(&seat.hosts))?,
+            upstream: Upstream::new(
+                config,
+                seat.resolv_conf.is_none(),
+                netns.clone(),
+                Hosts::parse(&seat.hosts),
+            )?,
             netns,
         }))
     }
@@ -92,24 +100,41 @@ impl Place {
     pub fn respond(self: &Arc<Self>, query: &[u8], process: &Process, transport: Transport) -> Reply {
         let Some(question) = Question::parse(query) else {
             let detail = Some("not a DNS query".to_owned());
-            self.job.record(Attempt { reason: Some(Reason::Protocol), port: Some(53), detail, ..dns(process) }, 1);
+            self.job.record(
+                Attempt { reason: Some(Reason::Protocol), port: Some(53), detail, ..dns(process) },
+                1,
+            );
             return Reply::Now(Question::refusal(query));
         };
         let (policy, family) = (self.policy(), question.family());
         let host = question.host.clone();
-        let own = host.as_ref().filter(|host| policy.entries(host).is_empty() || host.as_str() != "localhost");
+        let own =
+            host.as_ref().filter(|host| policy.entries(host).is_empty() || host.as_str() != "localhost");
         let answer = if let Some(mut addresses) = own.and_then(|host| self.own_addresses(host)) {
             addresses.retain(|address| family.is_some_and(|family| family.holds(address)));
             Answer::Addresses { addresses, ttl: 0 }
         } else if let Some(host) = host.filter(|host| self.is_open(&policy, host, &question, process)) {
             match family {
-                Some(family) => return Reply::Later(Lookup { place: self.clone(), question, host, family, process: *process, transport }),
+                Some(family) => {
+                    return Reply::Later(Box::new(Lookup {
+                        place: self.clone(),
+                        question,
+                        host,
+                        family,
+                        process: *process,
+                        transport,
+                    }));
+                }
                 // HTTPS and SVCB records would send clients to QUIC and ECH. Nobody needs the rest.
                 None => Answer::EMPTY,
             }
         } else {
             if !self.is_routine(&policy, &question) {
-                let reason = if crate::report::is_metadata_name(&question.text) { Reason::Metadata } else { Reason::Host };
+                let reason = if crate::report::is_metadata_name(&question.text) {
+                    Reason::Metadata
+                } else {
+                    Reason::Host
+                };
                 self.log_once(&question, process, Attempt { reason: Some(reason), ..dns(process) });
             }
             Answer::NoSuchName
@@ -154,7 +179,8 @@ impl Place {
     }
 
     fn log_once(&self, question: &Question, process: &Process, attempt: Attempt) {
-        let first = self.searches.lock().refused(&question.text, question.kind(), process.pid, Instant::now());
+        let first =
+            self.searches.lock().refused(&question.text, question.kind(), process.pid, Instant::now());
         if let Some(name) = first {
             self.job.record(Attempt { host: Some(name), ..attempt }, 1);
         }
@@ -166,7 +192,8 @@ impl Place {
             addresses.retain(|address| family.holds(address));
             return Found::Addresses { addresses, ttl: 0 };
         }
-        let global = |address: &IpAddr| address.is_ipv6() && Address::from(*address).class() != Class::LinkLocal;
+        let global =
+            |address: &IpAddr| address.is_ipv6() && Address::from(*address).class() != Class::LinkLocal;
         // A container may get its addresses only after it is guarded.
         if family == Family::V6 && !self.addresses.is_empty() && !self.addresses.iter().any(global) {
             return Found::Addresses { addresses: Vec::new(), ttl: 0 };
@@ -223,7 +250,8 @@ impl Place {
             }
         };
         filed.into_iter().for_each(&take);
-        let from_file = (!later.is_empty()).then(|| tokio::task::spawn_blocking(move || later.into_iter().for_each(take)));
+        let from_file = (!later.is_empty())
+            .then(|| tokio::task::spawn_blocking(move || later.into_iter().for_each(take)));
 
         let (this, awaited) = (self.clone(), !patience.is_zero());
         let ask = async move {
@@ -239,12 +267,18 @@ impl Place {
     async fn foresee_host(&self, host: &HostName, warn: bool) {
         let family = async |family| match self.resolve(host, family).await {
             Resolved::Addresses(addresses, _) if addresses.is_empty() => Err("it has no address".to_owned()),
-            Resolved::Addresses(addresses, _) => self.grant(host, &addresses).map_err(|error| error.to_string()),
-            Resolved::Refused(reason, address) => Err(format!("it resolves to {address}, which is refused ({reason})")),
+            Resolved::Addresses(addresses, _) => {
+                self.grant(host, &addresses).map_err(|error| error.to_string())
+            }
+            Resolved::Refused(reason, address) => {
+                Err(format!("it resolves to {address}, which is refused ({reason})"))
+            }
             Resolved::NoSuchName => Err("it does not resolve".to_owned()),
             Resolved::Failed(why) => Err(format!("it does not resolve: {why}")),
         };
-        if let (Err(why), Err(_)) = tokio::join!(family(Family::V4), family(Family::V6)) && warn {
+        if let (Err(why), Err(_)) = tokio::join!(family(Family::V4), family(Family::V6))
+            && warn
+        {
             let message = format!("{host} is allowed, but {why}");
             tracing::warn!("{message}");
             self.job.notice(Some(host), message);
@@ -295,7 +329,12 @@ impl Lookup {
 
     fn refuse(&self, attempt: Attempt) {
         let attempt = Attempt { host: Some(self.host.to_string()), ..attempt };
-        let first = self.place.refusals.lock().refused(&self.question.text, self.question.kind(), self.process.pid, Instant::now());
+        let first = self.place.refusals.lock().refused(
+            &self.question.text,
+            self.question.kind(),
+            self.process.pid,
+            Instant::now(),
+        );
         if first.is_some() {
             self.place.job.record(attempt, 1);
         }

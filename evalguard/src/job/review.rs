@@ -90,7 +90,9 @@ impl Job {
         review.action = Some(trip.action);
         let seats = self.seats.read().clone();
         for seat in seats {
-            if let Err(error) = punish(&seat.cgroup, trip.action) && seat.cgroup.exists() {
+            if let Err(error) = punish(&seat.cgroup, trip.action)
+                && seat.cgroup.exists()
+            {
                 self.notice(None, format!("the job is blocked, but its `on_trip` failed: {error}"));
             }
         }
@@ -122,7 +124,8 @@ impl Job {
             let access = self.access.lock();
             rules.table = access.entries.table;
             let outdated = flow.key.grant.table != rules.table;
-            flow.stage == Stage::DOOMED || (flow.stage.is_outside() && (cut || (outdated && !flow.survives(&mut rules))))
+            flow.stage == Stage::DOOMED
+                || (flow.stage.is_outside() && (cut || (outdated && !flow.survives(&mut rules))))
         })
     }
 
@@ -134,14 +137,21 @@ impl Job {
         })
     }
 
-    pub(super) fn connections(&self, diag: &Diag, mut wanted: impl FnMut(&Connection<Flow>, Flow) -> bool) -> Result<Vec<Connection<Flow>>> {
+    pub(super) fn connections(
+        &self,
+        diag: &Diag,
+        mut wanted: impl FnMut(&Connection<Flow>, Flow) -> bool,
+    ) -> Result<Vec<Connection<Flow>>> {
         let flows = std::os::fd::AsFd::as_fd(&self.supervisor.maps.flows);
-        let ours = |found: &Connection<Flow>| found.stored.is_some_and(|flow| flow.serial == self.serial && wanted(found, flow));
+        let ours = |found: &Connection<Flow>| {
+            found.stored.is_some_and(|flow| flow.serial == self.serial && wanted(found, flow))
+        };
         Ok(diag.connections(flows, ours)?)
     }
 
     pub(super) fn each_netns(&self, mut work: impl FnMut(&Diag) -> Result<()>) -> Result<()> {
-        let mut namespaces: Vec<_> = self.seats.read().iter().filter_map(|seat| seat.netns.get().cloned()).collect();
+        let mut namespaces: Vec<_> =
+            self.seats.read().iter().filter_map(|seat| seat.netns.get().cloned()).collect();
         namespaces.sort_by_key(|netns| netns.inode);
         namespaces.dedup_by_key(|netns| netns.inode);
         namespaces.iter().try_for_each(|netns| work(&Diag::open(netns)?))

@@ -37,7 +37,8 @@ impl Seat {
     /// A stored seat, if its cgroup is still there.
     pub fn find(stored: &StoredSeat) -> Option<Self> {
         let cgroup = Cgroup::open(&stored.spec.cgroup).ok();
-        let cgroup = cgroup.filter(|cgroup| cgroup.id() == stored.cgroup || (stored.own && stored.cgroup == 0))?;
+        let cgroup =
+            cgroup.filter(|cgroup| cgroup.id() == stored.cgroup || (stored.own && stored.cgroup == 0))?;
         let seat = Self::new(stored.spec.clone(), Arc::new(cgroup), stored.own);
         seat.find_netns(stored.netns);
         Some(seat)
@@ -46,7 +47,8 @@ impl Seat {
     fn find_netns(&self, inode: u64) -> Option<&Netns> {
         let stated = self.spec.netns.clone().unwrap_or_else(|| "/proc/thread-self/ns/net".into());
         let of_processes = std::iter::once_with(|| self.cgroup.processes()).flatten();
-        let paths = [stated].into_iter().chain(of_processes.map(|pid| PathBuf::from(format!("/proc/{pid}/ns/net"))));
+        let paths =
+            [stated].into_iter().chain(of_processes.map(|pid| PathBuf::from(format!("/proc/{pid}/ns/net"))));
         let found = paths.flat_map(|path| Netns::open(&path)).find(|netns| netns.inode == inode)?;
         Some(self.netns.get_or_init(|| found))
     }
@@ -75,7 +77,8 @@ impl Job {
         // A task of its own, since a caller that goes away must not leave a cgroup frozen.
         tokio::spawn(async move {
             let _turn = this.take_turn().await?;
-            this.take_seat(Seat::new(SeatSpec { cgroup: cgroup.name().to_owned(), ..spec }, cgroup, false)).await
+            this.take_seat(Seat::new(SeatSpec { cgroup: cgroup.name().to_owned(), ..spec }, cgroup, false))
+                .await
         })
         .await?
     }
@@ -85,7 +88,14 @@ impl Job {
     pub async fn enclose(self: &Arc<Self>, parent: &Path, spec: SeatSpec) -> Result<Arc<Cgroup>> {
         let _turn = self.take_turn().await?;
         let spec = SeatSpec { cgroup: parent.join(format!("evalguard-{:016x}", self.serial)), ..spec };
-        let intent = StoredSeat { spec: spec.clone(), cgroup: 0, netns: 0, ports: Ports::default(), own: true, proven: false };
+        let intent = StoredSeat {
+            spec: spec.clone(),
+            cgroup: 0,
+            netns: 0,
+            ports: Ports::default(),
+            own: true,
+            proven: false,
+        };
         self.store(|stored| stored.seats.push(intent))?;
         let cgroup = Arc::new(Cgroup::create(&spec.cgroup)?);
         let taken = self.take_seat(Seat::new(spec, cgroup.clone(), true)).await;
@@ -94,14 +104,17 @@ impl Job {
 
     async fn take_seat(self: &Arc<Self>, seat: Seat) -> Result<()> {
         let netns = match &seat.spec.netns {
-            Some(path) => Netns::open(path).with_context(|| format!("cannot open the network namespace {path:?}"))?,
+            Some(path) => {
+                Netns::open(path).with_context(|| format!("cannot open the network namespace {path:?}"))?
+            }
             None => Netns::own()?.clone(),
         };
         let _ = seat.netns.set(netns);
         let seat = Arc::new(seat);
         let known = self.stored_seat(&seat).filter(|known| known.proven);
         // An earlier seat of this name is this cgroup's, or that of one that has gone.
-        let earlier: Vec<_> = self.seats.write().extract_if(.., |other| other.spec.cgroup == seat.spec.cgroup).collect();
+        let earlier: Vec<_> =
+            self.seats.write().extract_if(.., |other| other.spec.cgroup == seat.spec.cgroup).collect();
         for earlier in earlier {
             earlier.close().await;
         }
@@ -149,7 +162,14 @@ impl Job {
         *seat.services.lock() = Some(services);
         self.note_seats()?;
         let proven = known.is_some();
-        let record = StoredSeat { spec: seat.spec.clone(), cgroup: seat.cgroup.id(), netns: netns.inode, ports: value.ports, own: seat.own, proven };
+        let record = StoredSeat {
+            spec: seat.spec.clone(),
+            cgroup: seat.cgroup.id(),
+            netns: netns.inode,
+            ports: value.ports,
+            own: seat.own,
+            proven,
+        };
         self.store_seat(record.clone())?;
 
         let may_have_addresses = !proven && matches!(self.spec().source, Source::Run | Source::Attach);
@@ -166,7 +186,8 @@ impl Job {
                 // Held still, so that no socket is made or moved between the two steps.
                 cgroup.freeze(true)?;
                 let frozen = cgroup.wait_for("frozen 1", Duration::from_secs(10));
-                let adopted = frozen.and_then(|()| attach()).and_then(|()| adopt::sockets(&this, cgroup, &netns));
+                let adopted =
+                    frozen.and_then(|()| attach()).and_then(|()| adopt::sockets(&this, cgroup, &netns));
                 cgroup.freeze(false)?;
                 adopted?;
             } else {
@@ -205,11 +226,14 @@ impl Job {
 
     /// Frees the seats whose cgroups have gone, and serves those whose namespaces have turned up.
     pub(super) fn check_seats(self: &Arc<Self>) {
-        let in_order = |seat: &Arc<Seat>| seat.cgroup.exists() && seat.place().inspect(|place| place.rest()).is_some();
+        let in_order =
+            |seat: &Arc<Seat>| seat.cgroup.exists() && seat.place().inspect(|place| place.rest()).is_some();
         if self.turn.try_lock().is_ok() && !self.seats.read().iter().all(in_order) {
             let this = self.clone();
             tokio::spawn(async move {
-                if let Err(error) = this.prune().await && this.notice(None, format!("{error:#}")) {
+                if let Err(error) = this.prune().await
+                    && this.notice(None, format!("{error:#}"))
+                {
                     tracing::warn!("job {}: {error:#}", this.id());
                 }
             });
@@ -219,7 +243,8 @@ impl Job {
     /// Frees the seats whose cgroups have gone now, which otherwise takes up to a second.
     pub async fn prune(self: &Arc<Self>) -> Result<()> {
         let Ok(turn) = self.take_turn().await else { return Ok(()) };
-        let (gone, live): (Vec<_>, Vec<_>) = self.seats.read().iter().cloned().partition(|seat| !seat.cgroup.exists());
+        let (gone, live): (Vec<_>, Vec<_>) =
+            self.seats.read().iter().cloned().partition(|seat| !seat.cgroup.exists());
         if live.is_empty() && !gone.is_empty() && !self.spec().outlives_cgroups {
             drop(turn);
             return self.end(Ending::Finished, None).await.map(drop);

@@ -14,7 +14,7 @@ use evalguard_common::verdict::DNS_PORT;
 use evalguard_common::{Destination, Protocol};
 use rustix::net::{RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 use tokio::io::unix::AsyncFd;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
@@ -118,19 +118,28 @@ impl Socket {
         }
         let number = super::new_serial();
         let flow = Flow { serial: job.serial, stage: Stage::SERVICE, meter: number, ..Flow::zeroed() };
-        job.supervisor.maps.flows.put(&fd.as_raw_fd(), &flow).context("cannot show the socket to the kernel")?;
+        job.supervisor
+            .maps
+            .flows
+            .put(&fd.as_raw_fd(), &flow)
+            .context("cannot show the socket to the kernel")?;
         let port = SocketAddr::try_from(rustix::net::getsockname(&fd)?)?.port();
-        Ok((Self { fd: AsyncFd::with_interest(fd, Interest::READABLE)?, protocol, number }, port))
+        Ok((Self { fd: sys::readable(fd)?, protocol, number }, port))
     }
 
     fn origin_key(&self, peer: SocketAddr) -> OriginKey {
-        OriginKey { service: self.number, from: Destination::new(peer.ip().into(), peer.port(), self.protocol), padding: 0 }
+        OriginKey {
+            service: self.number,
+            from: Destination::new(peer.ip().into(), peer.port(), self.protocol),
+            padding: 0,
+        }
     }
 }
 
 impl Shared {
     async fn listen(self: Arc<Self>, socket: Arc<Socket>) {
-        let take = || if socket.protocol == Protocol::Tcp { self.accept(&socket) } else { self.receive(&socket) };
+        let take =
+            || if socket.protocol == Protocol::Tcp { self.accept(&socket) } else { self.receive(&socket) };
         let mut dropped = 0;
         let mut count_dropped = || {
             // Queries that overflowed the buffer were attempts too.
@@ -143,7 +152,9 @@ impl Shared {
             match (0..BATCH).try_for_each(|_| take()) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => ready.clear_ready(),
                 // Most likely out of descriptors.
-                Err(error) if error.kind() != io::ErrorKind::ConnectionAborted => tokio::time::sleep(Duration::from_millis(20)).await,
+                Err(error) if error.kind() != io::ErrorKind::ConnectionAborted => {
+                    tokio::time::sleep(Duration::from_millis(20)).await
+                }
                 _ => tokio::task::yield_now().await,
             }
             count_dropped();
@@ -154,15 +165,20 @@ impl Shared {
     }
 
     fn accept(self: &Arc<Self>, socket: &Socket) -> io::Result<()> {
-        let (connection, peer) = rustix::net::acceptfrom_with(&socket.fd, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?;
+        let (connection, peer) =
+            rustix::net::acceptfrom_with(&socket.fd, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?;
         let peer = peer.and_then(|peer| SocketAddr::try_from(peer).ok());
         // Only the job's own connections have an origin. Anyone else's is closed.
         let origins = &self.place.job.supervisor.maps.origins;
-        let Some(Origin { to, process }) = peer.and_then(|peer| origins.take(&socket.origin_key(peer))) else { return Ok(()) };
+        let Some(Origin { to, process }) = peer.and_then(|peer| origins.take(&socket.origin_key(peer)))
+        else {
+            return Ok(());
+        };
         if to.port != DNS_PORT {
             let destination = SocketAddr::new(to.address.into(), to.port);
             let command = sys::c_text(bytemuck::bytes_of(&process.command));
-            self.entrance.serve(connection.into(), gateway::Origin { destination, pid: process.pid, command });
+            self.entrance
+                .serve(connection.into(), gateway::Origin { destination, pid: process.pid, command });
         } else if let Ok(turn) = self.dns_connections.clone().try_acquire_owned() {
             let (this, connection) = (self.clone(), tokio::net::TcpStream::from_std(connection.into())?);
             self.listeners.spawn(async move {
@@ -211,13 +227,19 @@ impl Shared {
                 let _ = rustix::net::sendto(&socket.fd, &reply, SendFlags::empty(), &peer);
             }
         };
-        match self.place.respond(&query[..size], &origin.map(|origin| origin.process).unwrap_or_default(), Transport::Udp) {
+        match self.place.respond(
+            &query[..size],
+            &origin.map(|origin| origin.process).unwrap_or_default(),
+            Transport::Udp,
+        ) {
             Reply::Now(reply) => send(reply),
             Reply::Later(lookup) => match self.waiting.clone().try_acquire_owned() {
-                Ok(turn) => drop(tokio::spawn(self.place.closed.clone().run_until_cancelled_owned(async move {
-                    let _turn = turn;
-                    send(lookup.finish().await);
-                }))),
+                Ok(turn) => {
+                    drop(tokio::spawn(self.place.closed.clone().run_until_cancelled_owned(async move {
+                        let _turn = turn;
+                        send(lookup.finish().await);
+                    })))
+                }
                 Err(_) => send(lookup.give_up()),
             },
         }

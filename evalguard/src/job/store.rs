@@ -58,7 +58,10 @@ pub struct Tally {
 
 impl Tally {
     pub fn of(ledger: &Ledger) -> Self {
-        Self { used: std::array::from_fn(|n| ledger.used(Limit::ALL[n]).get()), tripped: ledger.tripped.get() }
+        Self {
+            used: std::array::from_fn(|n| ledger.used(Limit::ALL[n]).get()),
+            tripped: ledger.tripped.get(),
+        }
     }
 
     /// Starts a ledger from these counts. Its limits are set afterwards.
@@ -83,10 +86,14 @@ pub fn all_jobs(state: &StateDir) -> Result<Vec<StoredJob>> {
     let directory = state.jobs();
     let entries = match fs::read_dir(&directory) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-        entries => entries.with_context(|| format!("cannot read {}; this needs root", directory.display()))?,
+        entries => {
+            entries.with_context(|| format!("cannot read {}; this needs root", directory.display()))?
+        }
     };
-    let paths = entries.flatten().map(|entry| entry.path()).filter(|path| path.extension() == Some("json".as_ref()));
-    let jobs = paths.filter_map(|path| read(&path).inspect_err(|error| tracing::warn!("{error:#}")).ok().flatten());
+    let paths =
+        entries.flatten().map(|entry| entry.path()).filter(|path| path.extension() == Some("json".as_ref()));
+    let jobs =
+        paths.filter_map(|path| read(&path).inspect_err(|error| tracing::warn!("{error:#}")).ok().flatten());
     Ok(jobs.collect())
 }
 
@@ -101,7 +108,8 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
         bytes => bytes.with_context(|| format!("cannot read {}", path.display()))?,
     };
-    let file: Versioned<T> = serde_json::from_slice(&bytes).with_context(|| format!("{} is damaged", path.display()))?;
+    let file: Versioned<T> =
+        serde_json::from_slice(&bytes).with_context(|| format!("{} is damaged", path.display()))?;
     ensure!(file.format == FORMAT, "{} was written by a later evalguard", path.display());
     Ok(Some(file.content))
 }

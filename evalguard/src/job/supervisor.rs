@@ -10,8 +10,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use evalguard_common::maps::{Span, Table};
 use parking_lot::{Mutex, RwLock};
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 use tokio::sync::broadcast;
 use tokio_util::sync::CancellationToken;
 
@@ -98,8 +96,12 @@ impl Supervisor {
         let size = Size { jobs: if role == Role::Agent { AGENT_JOBS } else { 1 } };
         let runs = budget::open_runs(state, &store::lock(state)?)?;
         let (programs, maps) = Programs::load(size, &runs, earlier.as_ref())?;
-        if role == Role::Agent && let Err(error) = programs.keep(&maps, &pin_name(state)) {
-            tracing::warn!("cannot pin in /sys/fs/bpf, so counts last only while a guarded cgroup does: {error:#}");
+        if role == Role::Agent
+            && let Err(error) = programs.keep(&maps, &pin_name(state))
+        {
+            tracing::warn!(
+                "cannot pin in /sys/fs/bpf, so counts last only while a guarded cgroup does: {error:#}"
+            );
         }
         let this = Self::assemble(state, home, maps, Some(programs))?;
         this.take_up(stored).await?;
@@ -115,7 +117,9 @@ impl Supervisor {
         }
         let maps = match Home::maps(state, &home.name)? {
             Some(maps) => maps,
-            None => Programs::load(Size { jobs: 1 }, &budget::open_runs(state, &store::lock(state)?)?, None)?.1,
+            None => {
+                Programs::load(Size { jobs: 1 }, &budget::open_runs(state, &store::lock(state)?)?, None)?.1
+            }
         };
         for job in &mut stored {
             job.ending.get_or_insert(Ending::Orphaned);
@@ -176,7 +180,7 @@ impl Supervisor {
     }
 
     fn listen(self: &Arc<Self>) -> Result<()> {
-        let ring = AsyncFd::with_interest(self.maps.ring_fd()?, Interest::READABLE)?;
+        let ring = sys::readable(self.maps.ring_fd()?)?;
         let this = Arc::downgrade(self);
         let hear = async move {
             while let Ok(mut ready) = ring.readable().await {
@@ -235,7 +239,8 @@ impl Supervisor {
         let slot = slot.with_context(|| format!("the node has its limit of {limit} live jobs"))?;
         let this = self.clone();
         blocking(move || {
-            let job = Job::start(&this, spec, slot).inspect_err(|_| _ = this.jobs.write().free_slots.insert(slot))?;
+            let job = Job::start(&this, spec, slot)
+                .inspect_err(|_| _ = this.jobs.write().free_slots.insert(slot))?;
             Ok(this.enrol(job))
         })
         .await

@@ -50,7 +50,9 @@ pub(super) fn status(state: &StateDir, job: &StoredJob, maps: Option<&Maps>, sup
     let trip = live.and_then(|(maps, slot)| budget::trip(state, maps.budgets(slot), spec));
     let covered = live.is_some_and(|(maps, _)| {
         let seats = job.seats.iter().filter(|seat| seat.proven);
-        let mut cgroups = seats.filter_map(|seat| Cgroup::open(&seat.spec.cgroup).ok().filter(|found| found.id() == seat.cgroup));
+        let mut cgroups = seats.filter_map(|seat| {
+            Cgroup::open(&seat.spec.cgroup).ok().filter(|found| found.id() == seat.cgroup)
+        });
         job.guarded && cgroups.all(|cgroup| kernel::carries(maps, &cgroup).unwrap_or(false))
     });
     Status {
@@ -61,7 +63,11 @@ pub(super) fn status(state: &StateDir, job: &StoredJob, maps: Option<&Maps>, sup
             (true, None) if spec.policy.observe => State::Observing,
             (true, None) => State::Enforcing,
         },
-        cgroup: job.seats.first().and_then(|seat| cgroup::path_of(&seat.spec.cgroup).ok()).unwrap_or_default(),
+        cgroup: job
+            .seats
+            .first()
+            .and_then(|seat| cgroup::path_of(&seat.spec.cgroup).ok())
+            .unwrap_or_default(),
         counters: live.map(|(_, slot)| budget::counters(slot)).unwrap_or_default(),
         run: spec.run.clone(),
         source: spec.source,

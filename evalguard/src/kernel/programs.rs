@@ -73,7 +73,8 @@ impl Programs {
             }
             let mut object = loader.load(OBJECT)?;
             let mut programs = load_all(&mut object)?;
-            let mut take = |name: &str| programs.remove(name).with_context(|| format!("there is no program {name}"));
+            let mut take =
+                |name: &str| programs.remove(name).with_context(|| format!("there is no program {name}"));
             let hooks = HOOKS.iter().map(|(name, _)| take(name)).collect::<Result<_>>()?;
             let (responder, probe) = (take("eg_responder")?, take("eg_probe")?);
             let maps = Maps::assemble(|name| {

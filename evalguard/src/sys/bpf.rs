@@ -104,7 +104,8 @@ impl<K: Pod, V> Map<K, V> {
     pub fn put_new(&self, key: &K, value: &V) -> io::Result<()> {
         const NO_EXIST: u64 = 1;
         // SAFETY: the kernel reads one `K` and one `V`.
-        unsafe { bpf(MAP_UPDATE, &mut [number(&self.fd).into(), pointer(key), pointer(value), NO_EXIST]) }.map(drop)
+        unsafe { bpf(MAP_UPDATE, &mut [number(&self.fd).into(), pointer(key), pointer(value), NO_EXIST]) }
+            .map(drop)
     }
 
     pub fn remove(&self, key: &K) {

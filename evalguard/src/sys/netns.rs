@@ -67,8 +67,8 @@ impl Netns {
     /// The addresses of the namespace's interfaces, other than loopback addresses.
     pub fn addresses(&self) -> io::Result<Vec<IpAddr>> {
         let mut first = std::ptr::null_mut();
-        // SAFETY: the argument is a place for a pointer.
         self.enter(|| {
+            // SAFETY: the argument is a place for a pointer.
             if unsafe { libc::getifaddrs(&raw mut first) } == 0 {
                 Ok(())
             } else {

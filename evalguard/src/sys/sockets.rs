@@ -44,7 +44,15 @@ pub fn dropped(socket: impl AsFd) -> u32 {
 pub fn answers_probe(socket: BorrowedFd<'_>) -> bool {
     let (mut value, mut size) = (0_u32, 4);
     // SAFETY: the buffer has the stated size.
-    let failed = unsafe { libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, PROBE_OPTION, (&raw mut value).cast(), &raw mut size) };
+    let failed = unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            PROBE_OPTION,
+            (&raw mut value).cast(),
+            &raw mut size,
+        )
+    };
     failed != 0 && io::Error::last_os_error().raw_os_error() == Some(PROBE_ANSWER)
 }
 

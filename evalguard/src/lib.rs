@@ -29,3 +29,5 @@ pub mod state;
 pub mod sys;
 
 pub mod text;
+
+pub mod trust;

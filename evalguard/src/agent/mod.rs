@@ -2,6 +2,7 @@
 
 mod api;
 mod config;
+pub mod delegate;
 mod ended;
 pub mod escape;
 pub mod jobs;
@@ -89,6 +90,7 @@ impl Agent {
     pub fn api(self: &Arc<Self>) -> Api {
         let mut api = Api::default();
         jobs::add_routes(self, &mut api);
+        delegate::add_route(self, &mut api);
         api
     }
 

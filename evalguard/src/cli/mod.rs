@@ -27,6 +27,10 @@ pub struct Cli {
 enum Command {
     /// Run a command under guard
     Run(run::Args),
+    #[command(hide = true)]
+    RunInit,
+    #[command(hide = true)]
+    RunFor { member: String },
     /// Check, explain and write policies
     Policy(policy::Args),
     /// Guard many jobs on this node
@@ -50,6 +54,8 @@ pub fn main() -> ExitCode {
     // Each command has its own exit status for "evalguard failed".
     let (outcome, failure) = match Cli::parse().command {
         Command::Run(args) => (run::main(args), 125),
+        Command::RunInit => (run::init(), 125),
+        Command::RunFor { member } => (run::for_member(&member), 125),
         Command::Policy(args) => (policy::main(args), 2),
         Command::Agent(args) => (agent::main(args), 1),
 

@@ -8,6 +8,13 @@ pub mod diag;
 pub mod netns;
 pub mod peer;
 pub mod sockets;
+pub mod account;
+pub mod cgroup;
+pub mod mounts;
+pub mod peer;
+pub mod seccomp;
+pub mod spawn;
+pub mod unix;
 
 /// Bytes from the operating system's generator.
 pub fn random<const N: usize>() -> [u8; N] {

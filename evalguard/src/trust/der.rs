@@ -22,7 +22,7 @@ pub fn names(certificate: &[u8]) -> Option<Names<'_>> {
 /// The lengths of the first element's head and of its contents.
 fn head(element: &[u8]) -> Option<(usize, usize)> {
     match *element {
-        [_, length @ ..0x80, ..] => Some((2, length.into())),
+        [_, length @ ..=0x7f, ..] => Some((2, length.into())),
         [_, 0x81, length, ..] => Some((3, length.into())),
         [_, 0x82, high, low, ..] => Some((4, u16::from_be_bytes([high, low]).into())),
         _ => None,

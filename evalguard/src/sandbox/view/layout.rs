@@ -118,12 +118,12 @@ fn personal(homes: &[PathBuf]) -> Vec<PathBuf> {
 
 fn is_system(path: &Path) -> bool {
     let within = |roots: &[&str]| roots.iter().any(|root| path.starts_with(root));
-    ["/", "/var", "/var/lib", "/run"].iter().any(|root| path == root) || (within(SYSTEM) && !within(NOT_SYSTEM))
+    ["/", "/var", "/var/lib", "/run"].iter().any(|root| path == Path::new(root)) || (within(SYSTEM) && !within(NOT_SYSTEM))
 }
 
 /// Whether sharing `path` would undo the job's own /proc, /sys, /dev or /run.
 fn is_kernels(path: &Path) -> bool {
-    ["/", "/dev", "/run"].iter().any(|root| path == root)
+    ["/", "/dev", "/run"].iter().any(|root| path == Path::new(root))
         || ["/proc", "/sys", "/dev/pts", "/run/evalguard"].iter().any(|root| path.starts_with(root))
 }
 

@@ -52,7 +52,7 @@ enum Command {
 
 pub fn main() -> ExitCode {
     // Each command has its own exit status for "evalguard failed".
-    let (outcome, failure) = match Cli::parse().command {
+    let (outcome, failure) = match parse().command {
         Command::Run(args) => (run::main(args), 125),
         Command::RunInit => (run::init(), 125),
         Command::RunFor { member } => (run::for_member(&member), 125),
@@ -72,5 +72,16 @@ pub fn main() -> ExitCode {
     outcome.unwrap_or_else(|error| {
         eprintln!("evalguard: {error:#}");
         ExitCode::from(failure)
+    })
+}
+
+/// Under `run`, a usage error must not look like the job's own exit status.
+fn parse() -> Cli {
+    Cli::try_parse().unwrap_or_else(|error| {
+        if error.use_stderr() && std::env::args_os().nth(1).is_some_and(|command| command == "run") {
+            let _ = error.print();
+            std::process::exit(125);
+        }
+        error.exit()
     })
 }

@@ -11,7 +11,11 @@ use crate::state::StateDir;
 pub fn main(options: Args) -> Result<ExitCode> {
     let state = StateDir::from_env()?;
     let request = Request::from_here(options)?;
-    let status = if is_root() { block_on(sandbox::run(&state, request)) } else { block_on(delegate::ask(&state, request)) };
+    let status = if is_root() {
+        block_on(sandbox::run(&state, request))
+    } else {
+        block_on(delegate::ask(&state, request))
+    };
     status.map(ExitCode::from)
 }
 
@@ -21,7 +25,8 @@ pub fn init() -> Result<ExitCode> {
 
 pub fn for_member(member: &str) -> Result<ExitCode> {
     ensure!(is_root(), "this command is a part of `evalguard agent`");
-    block_on(delegate::serve(&StateDir::from_env()?, &serde_json::from_str(member)?)).map(|()| ExitCode::SUCCESS)
+    block_on(delegate::serve(&StateDir::from_env()?, &serde_json::from_str(member)?))
+        .map(|()| ExitCode::SUCCESS)
 }
 
 fn is_root() -> bool {

@@ -58,7 +58,10 @@ impl Rules {
     /// Binds this thread and all that it starts.
     pub fn enforce(self) -> Result<()> {
         let status = self.ruleset.restrict_self().context("cannot enforce the Landlock rules")?;
-        ensure!(status.ruleset != RulesetStatus::NotEnforced, "the kernel did not enforce the Landlock rules");
+        ensure!(
+            status.ruleset != RulesetStatus::NotEnforced,
+            "the kernel did not enforce the Landlock rules"
+        );
         Ok(())
     }
 

@@ -90,7 +90,8 @@ impl Broker {
             found.is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
         };
         // In a process whose own descriptors have grown this far, a place may be taken at any moment.
-        let place = PLACES.clone().find(free).filter(|_| (PLACES.start - 32..PLACES.start).all(|low| free(&low)));
+        let place =
+            PLACES.clone().find(free).filter(|_| (PLACES.start - 32..PLACES.start).all(|low| free(&low)));
         let give = |place| self.listener.give(call, socket.as_fd(), place, cloexec);
         Ok(Answer::Return(give(place).or_else(|_| give(None))?))
     }
@@ -170,7 +171,8 @@ impl Broker {
 fn held(call: &Call) -> Option<Held> {
     let process = Pid::from_raw(field(&format!("/proc/{}/status", call.thread), "Tgid:", 10)?)?;
     let process = rustix::process::pidfd_open(process, PidfdFlags::empty()).ok()?;
-    let socket = rustix::process::pidfd_getfd(process, call.arguments[0] as i32, PidfdGetfdFlags::empty()).ok()?;
+    let socket =
+        rustix::process::pidfd_getfd(process, call.arguments[0] as i32, PidfdGetfdFlags::empty()).ok()?;
     let kind = sockopt::socket_type(&socket).ok()?;
     (sockopt::socket_domain(&socket).ok()? == AddressFamily::UNIX).then_some(Held { socket, kind })
 }

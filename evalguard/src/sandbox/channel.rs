@@ -10,7 +10,8 @@ use anyhow::{Result, ensure};
 use parking_lot::Mutex;
 use rustix::io::retry_on_intr;
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -48,7 +49,9 @@ impl Channel {
         let mut room = [MaybeUninit::uninit(); ROOM];
         let mut control = RecvAncillaryBuffer::new(&mut room);
         let mut head = [IoSliceMut::new(&mut length)];
-        let got = retry_on_intr(|| rustix::net::recvmsg(&self.stream, &mut head, &mut control, RecvFlags::CMSG_CLOEXEC))?;
+        let got = retry_on_intr(|| {
+            rustix::net::recvmsg(&self.stream, &mut head, &mut control, RecvFlags::CMSG_CLOEXEC)
+        })?;
         let mut fds = Vec::new();
         for message in control.drain() {
             if let RecvAncillaryMessage::ScmRights(rights) = message {

@@ -69,7 +69,8 @@ impl Console {
     pub fn open() -> Result<(Self, [OwnedFd; 3])> {
         let mut console = Self { terminal: None, input: None, outputs: Vec::new(), signals: Vec::new() };
         // What the caller ignores, the job inherits ignoring.
-        for number in FORWARDED.into_iter().chain([libc::SIGWINCH]).filter(|&number| !spawn::ignores(number)) {
+        for number in FORWARDED.into_iter().chain([libc::SIGWINCH]).filter(|&number| !spawn::ignores(number))
+        {
             console.signals.push((number, tokio::signal::unix::signal(SignalKind::from_raw(number))?));
         }
         let callers = [rustix::stdio::stdin(), rustix::stdio::stdout(), rustix::stdio::stderr()];
@@ -116,7 +117,8 @@ impl Console {
         if typed_at {
             self.input = Some((outer.try_clone_to_owned()?, master.try_clone()?));
         }
-        let terminal = Terminal { outer: outer.try_clone_to_owned()?, master, typed_at, drawn_on, saved: None };
+        let terminal =
+            Terminal { outer: outer.try_clone_to_owned()?, master, typed_at, drawn_on, saved: None };
         terminal.resize();
         self.terminal = Some(terminal);
         Ok(Some(slave))
@@ -174,7 +176,9 @@ impl Console {
     /// Stops as the job has, so that the caller's shell gets its terminal back. SIGCONT resumes both.
     fn stop(&mut self) -> Result<()> {
         // With no shell to resume it, a `run` that stopped would only cease to serve its job.
-        if let Some(terminal) = self.terminal.as_mut().filter(|terminal| termios::tcgetpgrp(&terminal.outer).is_ok()) {
+        if let Some(terminal) =
+            self.terminal.as_mut().filter(|terminal| termios::tcgetpgrp(&terminal.outer).is_ok())
+        {
             terminal.give_back();
             rustix::process::kill_current_process_group(rustix::process::Signal::TTIN)?;
         }
@@ -182,7 +186,8 @@ impl Console {
     }
 
     fn say(&self, text: &str) {
-        let raw = self.terminal.as_ref().is_some_and(|terminal| terminal.saved.is_some() && terminal.drawn_on);
+        let raw =
+            self.terminal.as_ref().is_some_and(|terminal| terminal.saved.is_some() && terminal.drawn_on);
         let text = if raw && io::stderr().is_terminal() { &text.replace('\n', "\r\n") } else { text };
         // A closed standard error must not keep the job from being ended properly.
         let _ = io::stderr().write_all(text.as_bytes());
@@ -195,7 +200,8 @@ impl Terminal {
         if !self.typed_at || self.saved.is_some() {
             return true;
         }
-        let Some(saved) = termios::tcgetattr(&self.outer).ok().filter(|_| in_foreground(self.outer.as_fd())) else {
+        let Some(saved) = termios::tcgetattr(&self.outer).ok().filter(|_| in_foreground(self.outer.as_fd()))
+        else {
             return false;
         };
         let mut raw = saved.clone();
@@ -240,7 +246,9 @@ fn wait_for_foreground(fd: BorrowedFd<'_>) {
 
 async fn next(signals: &mut [(i32, Signal)]) -> i32 {
     std::future::poll_fn(|context| {
-        let arrived = signals.iter_mut().find_map(|(number, signal)| signal.poll_recv(context).is_ready().then_some(*number));
+        let arrived = signals
+            .iter_mut()
+            .find_map(|(number, signal)| signal.poll_recv(context).is_ready().then_some(*number));
         arrived.map_or(Poll::Pending, Poll::Ready)
     })
     .await

@@ -36,7 +36,9 @@ pub async fn ask(state: &StateDir, request: Request) -> Result<u8> {
     drop(stdio);
     let (events, heard) = mpsc::unbounded_channel();
     let mut incoming = channel.incoming()?;
-    tokio::spawn(async move { while incoming.recv().await.is_some_and(|event| events.send(event).is_ok()) {} });
+    tokio::spawn(
+        async move { while incoming.recv().await.is_some_and(|event| events.send(event).is_ok()) {} },
+    );
     console.attend(heard, |signal| drop(channel.send(&signal, &[]))).await
 }
 
@@ -58,7 +60,8 @@ pub async fn serve(state: &StateDir, member: &Member) -> Result<()> {
     let telling = tokio::task::spawn_blocking(move || {
         while heard.blocking_recv().is_some_and(|event: Event| teller.send(&event, &[]).is_ok()) {}
     });
-    supervise::run(state, request, caller, loaded, Ties { stdio, signals: channel.incoming()?, events }).await;
+    supervise::run(state, request, caller, loaded, Ties { stdio, signals: channel.incoming()?, events })
+        .await;
     Ok(telling.await?)
 }
 
@@ -68,7 +71,9 @@ fn accept(channel: &Channel, member: &Member) -> Result<(Request, Caller, Loaded
         .context("the agent cannot read the request; is it the same version of evalguard?")?;
     let stdio = stdio.try_into().map_err(|_| anyhow!("a job has three standard descriptors"))?;
     if let Some(option) = roots_option(&request.options) {
-        bail!("only root may use {option}: run it with sudo, or use a policy from the agent's policy directory");
+        bail!(
+            "only root may use {option}: run it with sudo, or use a policy from the agent's policy directory"
+        );
     }
     anyhow::ensure!(request.directory.is_absolute(), "the working directory is not an absolute path");
     let check = request.options.check;
@@ -83,7 +88,18 @@ fn accept(channel: &Channel, member: &Member) -> Result<(Request, Caller, Loaded
 fn roots_option(options: &Options) -> Option<&'static str> {
     // Naming every field makes a new option a decision to be taken here.
     let Options {
-        allow, check, log, user, observe, policy: _, job: _, run: _, env: _, keep_env: _, fail_on_denial: _, command: _,
+        allow,
+        check,
+        log,
+        user,
+        observe,
+        policy: _,
+        job: _,
+        run: _,
+        env: _,
+        keep_env: _,
+        fail_on_denial: _,
+        command: _,
     } = options;
     let given = [
         ("--allow", !allow.is_empty()),

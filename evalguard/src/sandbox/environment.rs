@@ -31,8 +31,22 @@ const BASICS: &[&str] = &[
 ];
 /// Set afresh for the job, or the book-keeping of a shell or of sudo, so not worth naming as dropped.
 const UNREMARKABLE: &[&str] = &[
-    "_", "EVALGUARD_STATE_DIR", "HOME", "LOGNAME", "LS_COLORS", "MAIL", "OLDPWD", "PWD", "SHLVL", "SUDO_COMMAND",
-    "SUDO_GID", "SUDO_HOME", "SUDO_TTY", "SUDO_UID", "SUDO_USER", "USER",
+    "_",
+    "EVALGUARD_STATE_DIR",
+    "HOME",
+    "LOGNAME",
+    "LS_COLORS",
+    "MAIL",
+    "OLDPWD",
+    "PWD",
+    "SHLVL",
+    "SUDO_COMMAND",
+    "SUDO_GID",
+    "SUDO_HOME",
+    "SUDO_TTY",
+    "SUDO_UID",
+    "SUDO_USER",
+    "USER",
 ];
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -66,7 +80,8 @@ impl Environment {
         }
         let listed = policy.env.pass.iter().chain(&policy.env.accept).map(String::as_str);
         let wanted: Vec<&str> = listed.chain(BASICS.iter().copied()).collect();
-        let is_wanted = |name: &OsString| request.options.keep_env || wanted.iter().any(|known| name == known);
+        let is_wanted =
+            |name: &OsString| request.options.keep_env || wanted.iter().any(|known| name == known);
         let mut inherited = callers.clone();
         // sudo's copy of the command line repeats every `--env` value, under a name that no policy accepts.
         inherited.retain(|name, _| is_wanted(name) && name != "SUDO_COMMAND");
@@ -76,7 +91,9 @@ impl Environment {
             let CredentialSource::Env(source) = &credential.source else { continue };
             let real = callers.get(OsStr::new(source)).map(|real| real.as_bytes().trim_ascii());
             let holds_it = |value: &OsStr| {
-                real.is_some_and(|real| real.len() >= 8 && memchr::memmem::find(value.as_bytes(), real).is_some())
+                real.is_some_and(|real| {
+                    real.len() >= 8 && memchr::memmem::find(value.as_bytes(), real).is_some()
+                })
             };
             for variables in [&mut inherited, &mut chosen] {
                 variables.retain(|name, value| name != source.as_str() && !holds_it(value));
@@ -84,7 +101,8 @@ impl Environment {
         }
 
         let is_set_anew = |name: &OsString| {
-            UNREMARKABLE.iter().any(|known| name == known) || policy.credentials.iter().any(|minted| *name == *minted.env)
+            UNREMARKABLE.iter().any(|known| name == known)
+                || policy.credentials.iter().any(|minted| *name == *minted.env)
         };
         let dropped = callers.keys().filter(|name| {
             !inherited.contains_key(*name) && !chosen.contains_key(*name) && !is_set_anew(name)

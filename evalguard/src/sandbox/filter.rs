@@ -1,7 +1,9 @@
 //! The job's system-call filter. Calls that it does not name are allowed from the kernel's cache,
 //! without running it.
 
-use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, sock_filter};
+use libc::{
+    BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, sock_filter,
+};
 
 use super::broker;
 
@@ -46,7 +48,8 @@ pub fn program(rules: &Rules) -> Code {
     let typing = [libc::TIOCSTI as i32, libc::TIOCLINUX as i32];
     calls.push((libc::SYS_ioctl, [argument(1), when_any(&typing, fail(libc::EPERM)), allow()].concat()));
     if !rules.user_namespaces {
-        let refusal = [argument(0), when(BPF_JSET, libc::CLONE_NEWUSER as u32, fail(libc::EPERM)), allow()].concat();
+        let refusal =
+            [argument(0), when(BPF_JSET, libc::CLONE_NEWUSER as u32, fail(libc::EPERM)), allow()].concat();
         calls.extend([(libc::SYS_clone, refusal.clone()), (libc::SYS_unshare, refusal)]);
         calls.push((libc::SYS_setns, fail(libc::EPERM)));
     }
@@ -85,7 +88,10 @@ fn socket(brokered: bool) -> Code {
         argument(0),
         when_any(&[libc::AF_INET, libc::AF_INET6], internet.concat()),
         when_any(&[libc::AF_UNIX], if brokered { notify() } else { allow() }),
-        when_any(&[libc::AF_NETLINK], [argument(2), when_any(&queries, allow()), fail(libc::EPROTONOSUPPORT)].concat()),
+        when_any(
+            &[libc::AF_NETLINK],
+            [argument(2), when_any(&queries, allow()), fail(libc::EPROTONOSUPPORT)].concat(),
+        ),
         // Libraries probe for the kernel's ciphers, which is no attempt on the network.
         when_any(&[libc::AF_ALG], fail(libc::EAFNOSUPPORT)),
         notify(),
@@ -96,7 +102,8 @@ fn socket(brokered: bool) -> Code {
 /// An address as long as an IP one passes untouched, unless the descriptor is where the broker puts its own.
 fn connect() -> Code {
     let lengths = [size_of::<libc::sockaddr_in>() as i32, size_of::<libc::sockaddr_in6>() as i32];
-    let brokers = unless(BPF_JGE, broker::PLACES.end as u32, when(BPF_JGE, broker::PLACES.start as u32, notify()));
+    let brokers =
+        unless(BPF_JGE, broker::PLACES.end as u32, when(BPF_JGE, broker::PLACES.start as u32, notify()));
     [argument(0), brokers, argument(2), when_any(&lengths, allow()), notify()].concat()
 }
 

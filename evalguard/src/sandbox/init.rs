@@ -53,7 +53,10 @@ pub enum Report {
     Failed(String),
     Started,
     /// A thread, by its id in the job's namespace, asked for a forbidden kind of socket.
-    Refused { thread: u32, protocol: String },
+    Refused {
+        thread: u32,
+        protocol: String,
+    },
     Stopped,
     Exited(u8),
 }
@@ -67,7 +70,8 @@ pub fn main() -> Result<()> {
 
 fn serve(channel: &Arc<Channel>) -> Result<u8> {
     let (plan, stdio) = channel.receive::<Plan>()?;
-    let stdio: [OwnedFd; 3] = stdio.try_into().map_err(|_| anyhow!("a job has three standard descriptors"))?;
+    let stdio: [OwnedFd; 3] =
+        stdio.try_into().map_err(|_| anyhow!("a job has three standard descriptors"))?;
     let note = |text| drop(channel.send(&Report::Note(text), &[]));
 
     // Leave the caller's session, and take the job's own terminal if it has one.
@@ -92,7 +96,8 @@ fn serve(channel: &Arc<Channel>) -> Result<u8> {
     process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     let confine = move || -> Result<_> {
         access.enforce()?;
-        let listener = seccomp::install(&filter::program(&rules)).context("cannot install the seccomp filter")?;
+        let listener =
+            seccomp::install(&filter::program(&rules)).context("cannot install the seccomp filter")?;
         Ok((listener, command.spawn()))
     };
     let (listener, child) = plan.user.act(confine).context("cannot drop privileges")??;
@@ -156,7 +161,9 @@ fn unstartable(program: &OsString, error: &io::Error) -> (u8, String) {
     match error.kind() {
         io::ErrorKind::NotFound if program.contains('/') => (
             127,
-            format!("{shown}: not found. If it or its interpreter is hidden from the job, list it in `[files] read`"),
+            format!(
+                "{shown}: not found. If it or its interpreter is hidden from the job, list it in `[files] read`"
+            ),
         ),
         io::ErrorKind::NotFound => (127, format!("{shown}: command not found")),
         _ => (126, format!("{shown}: cannot run it: {error}")),
@@ -170,9 +177,10 @@ fn obey(channel: &Channel, child: Pid, recorded: &mpsc::Sender<()>) {
             Order::Signal(number) => {
                 // What a terminal sends goes to the whole group, as it would without evalguard.
                 let _ = match Signal::from_named_raw(number) {
-                    Some(signal @ (Signal::INT | Signal::QUIT | Signal::HUP | Signal::TSTP | Signal::CONT)) => {
-                        process::kill_process_group(child, signal).or_else(|_| process::kill_process(child, signal))
-                    }
+                    Some(
+                        signal @ (Signal::INT | Signal::QUIT | Signal::HUP | Signal::TSTP | Signal::CONT),
+                    ) => process::kill_process_group(child, signal)
+                        .or_else(|_| process::kill_process(child, signal)),
                     Some(signal) => process::kill_process(child, signal),
                     None => Ok(()),
                 };
@@ -182,7 +190,12 @@ fn obey(channel: &Channel, child: Pid, recorded: &mpsc::Sender<()>) {
 }
 
 /// Answers the calls that the filter holds.
-fn judge(listener: &Listener, broker: Option<&Arc<Broker>>, channel: &Channel, receipts: &mpsc::Receiver<()>) {
+fn judge(
+    listener: &Listener,
+    broker: Option<&Arc<Broker>>,
+    channel: &Channel,
+    receipts: &mpsc::Receiver<()>,
+) {
     while let Some(call) = listener.next() {
         let forbidden = call.number == libc::SYS_socket && call.arguments[0] as i32 != libc::AF_UNIX;
         if let Some(broker) = broker.filter(|_| !forbidden) {

@@ -17,6 +17,7 @@ mod relay;
 mod request;
 mod supervise;
 mod view;
+mod warnings;
 
 use anyhow::Result;
 use tokio::sync::mpsc;
@@ -32,19 +33,22 @@ use crate::state::StateDir;
 pub async fn run(state: &StateDir, request: Request) -> Result<u8> {
     let options = &request.options;
     let wanted = options.policy.as_deref().map_or(Wanted::Empty, Wanted::FileOrPreset);
-    let overrides = Overrides { allow: options.allow.clone(), check: options.check, observe: options.observe };
+    let overrides =
+        Overrides { allow: options.allow.clone(), check: options.check, observe: options.observe };
     let mut loaded = policy::load(wanted, &overrides, &Disk)?;
     // The path as it was typed may pass through symlinks, which must stay in place too.
     let typed = options.policy.iter().filter(|path| path.is_symlink() || path.components().count() > 1);
     let typed = typed.filter(|path| path.canonicalize().is_ok_and(|path| loaded.files.contains(&path)));
     let typed: Vec<_> = typed.map(|path| request.directory.join(path)).collect();
-    loaded.files.extend(typed.into_iter().filter(|path| !path.starts_with("/dev") && !path.starts_with("/proc")));
+    loaded
+        .files
+        .extend(typed.into_iter().filter(|path| !path.starts_with("/dev") && !path.starts_with("/proc")));
     let caller = Caller::root(options.user.as_deref())?;
 
     let (console, stdio) = Console::open()?;
     let (signals, signalled) = mpsc::channel(16);
     let (events, heard) = mpsc::unbounded_channel();
     let ties = supervise::Ties { stdio, signals: signalled, events };
-    let attending = console.attend(heard, |signal| drop(signals.try_send(signal)));
+    let attending = console.attend(heard, |signal| _ = signals.try_send(signal));
     tokio::join!(attending, supervise::run(state, request, caller, loaded, ties)).0
 }

@@ -17,7 +17,9 @@ pub fn start(from: OwnedFd, to: OwnedFd, ready: fn(BorrowedFd<'_>)) -> io::Resul
             let Some(count @ 1..) = read else { return };
             let mut rest = &buffer[..count];
             while !rest.is_empty() {
-                let Some(count) = patiently(&to, PollFlags::OUT, || rustix::io::write(&to, rest)) else { return };
+                let Some(count) = patiently(&to, PollFlags::OUT, || rustix::io::write(&to, rest)) else {
+                    return;
+                };
                 rest = &rest[count..];
             }
         }
@@ -25,7 +27,11 @@ pub fn start(from: OwnedFd, to: OwnedFd, ready: fn(BorrowedFd<'_>)) -> io::Resul
 }
 
 /// The caller's descriptors may be non-blocking, and that is not ours to change.
-fn patiently(fd: &OwnedFd, wanted: PollFlags, mut call: impl FnMut() -> Result<usize, Errno>) -> Option<usize> {
+fn patiently(
+    fd: &OwnedFd,
+    wanted: PollFlags,
+    mut call: impl FnMut() -> Result<usize, Errno>,
+) -> Option<usize> {
     loop {
         match call() {
             Err(Errno::AGAIN | Errno::INTR) => drop(poll(&mut [PollFd::new(fd, wanted)], None)),

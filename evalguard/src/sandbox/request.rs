@@ -77,7 +77,8 @@ impl Request {
 
     /// The caller's variables that are text.
     pub(super) fn text_variables(&self) -> BTreeMap<String, String> {
-        let text = |(name, value): &(OsString, OsString)| Some((name.to_str()?.into(), value.to_str()?.into()));
+        let text =
+            |(name, value): &(OsString, OsString)| Some((name.to_str()?.into(), value.to_str()?.into()));
         self.variables.iter().filter_map(text).collect()
     }
 }
@@ -93,7 +94,10 @@ pub enum Event {
     /// A budget froze the job.
     Frozen,
     /// The last event. `summary` follows all of the job's output.
-    Ended { status: u8, summary: String },
+    Ended {
+        status: u8,
+        summary: String,
+    },
 }
 
 impl Event {

@@ -48,6 +48,7 @@ type Events = mpsc::UnboundedSender<Event>;
 /// Runs the job. Whatever happens, the last event is [`Event::Ended`].
 pub async fn run(state: &StateDir, request: Request, caller: Caller, loaded: Loaded, ties: Ties) {
     let events = ties.events.clone();
+    super::warnings::send_to(&events);
     let last = guard(state, request, caller, loaded, ties).await;
     let _ = events.send(last.unwrap_or_else(|error| Event::failure(&error)));
 }
@@ -56,7 +57,13 @@ fn note(events: &Events, text: &str) {
     let _ = events.send(Event::Say(format!("evalguard: {text}\n")));
 }
 
-async fn guard(state: &StateDir, request: Request, caller: Caller, loaded: Loaded, ties: Ties) -> Result<Event> {
+async fn guard(
+    state: &StateDir,
+    request: Request,
+    caller: Caller,
+    loaded: Loaded,
+    ties: Ties,
+) -> Result<Event> {
     let Ties { stdio, signals, events } = ties;
     for warning in &loaded.warnings {
         let _ = events.send(Event::Say(format!("{}\n", warning.trim_end())));
@@ -115,7 +122,10 @@ fn specify(request: &Request, caller: &Caller, loaded: Loaded) -> JobSpec {
     let options = &request.options;
     // Arguments may hold secrets, so the program alone is recorded.
     let program = options.command.first().map(|program| program.to_string_lossy()).unwrap_or_default();
-    let labels = [("command", secrets::redact(&program).chars().take(256).collect()), ("user", caller.user.name.clone())];
+    let labels = [
+        ("command", secrets::redact(&program).chars().take(256).collect()),
+        ("user", caller.user.name.clone()),
+    ];
     JobSpec {
         run: options.run.clone(),
         policy_name: options.policy.as_ref().filter(|_| caller.member).map(|name| name.display().to_string()),
@@ -123,20 +133,34 @@ fn specify(request: &Request, caller: &Caller, loaded: Loaded) -> JobSpec {
         log: options.log.as_ref().map(|log| request.directory.join(log)),
         owner: caller.account.uid,
         labels: BTreeMap::from(labels.map(|(key, value)| (key.to_owned(), value))),
-        tolerated: loaded.policy.tolerates("USER_NAMESPACES").then(|| "USER_NAMESPACES".into()).into_iter().collect(),
+        tolerated: loaded
+            .policy
+            .tolerates("USER_NAMESPACES")
+            .then(|| "USER_NAMESPACES".into())
+            .into_iter()
+            .collect(),
         caller_env: request.text_variables(),
         outlives_cgroups: true,
         ..JobSpec::new(options.job.clone().unwrap_or_else(Id::generate), Source::Run, loaded.policy)
     }
 }
 
-fn plan(state: &StateDir, request: &Request, caller: &Caller, job: &Job, environment: Environment) -> Result<Plan> {
+fn plan(
+    state: &StateDir,
+    request: &Request,
+    caller: &Caller,
+    job: &Job,
+    environment: Environment,
+) -> Result<Plan> {
     let spec = job.spec();
     let policy = &spec.policy;
-    let home = caller.home(request.variables.iter().find(|(name, _)| name == "HOME").map(|(_, home)| home.into()));
+    let home =
+        caller.home(request.variables.iter().find(|(name, _)| name == "HOME").map(|(_, home)| home.into()));
     let expand = |paths: &[PathBuf]| -> Result<Vec<PathBuf>> {
         let expand = |path: &PathBuf| match path.strip_prefix("~") {
-            Ok(rest) => Ok(home.as_ref().with_context(|| format!("{path:?}: the caller has no home"))?.join(rest)),
+            Ok(rest) => {
+                Ok(home.as_ref().with_context(|| format!("{path:?}: the caller has no home"))?.join(rest))
+            }
             Err(_) => Ok(path.clone()),
         };
         paths.iter().map(expand).collect()
@@ -157,7 +181,10 @@ fn plan(state: &StateDir, request: &Request, caller: &Caller, job: &Job, environ
     let user_namespaces = policy.tolerates("USER_NAMESPACES");
     let view = Wishes {
         directory: request.directory.clone(),
-        login_homes: [&caller.account, &caller.user].iter().filter_map(|account| account.home.clone()).collect(),
+        login_homes: [&caller.account, &caller.user]
+            .iter()
+            .filter_map(|account| account.home.clone())
+            .collect(),
         reach: caller.member.then(|| caller.account.clone()),
         read: expand(&policy.files.read)?,
         write: expand(&policy.files.write)?,
@@ -203,7 +230,11 @@ impl<'a> Jail<'a> {
     fn start(job: &'a Job, cgroup: Arc<Cgroup>, plan: &Plan, stdio: [OwnedFd; 3]) -> Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         let null = File::open("/dev/null")?;
-        let init = spawn::init([c"evalguard", c"run-init"], cgroup.as_fd(), [theirs.as_fd(), null.as_fd(), null.as_fd()]);
+        let init = spawn::init(
+            [c"evalguard", c"run-init"],
+            cgroup.as_fd(),
+            [theirs.as_fd(), null.as_fd(), null.as_fd()],
+        );
         let init = init.context("cannot make the job's namespaces, for which `run` needs CAP_SYS_ADMIN")?;
         drop(theirs);
         let channel = Channel::new(ours);
@@ -255,13 +286,23 @@ impl<'a> Jail<'a> {
         };
         // A freeze may catch init between its last report and its exit.
         let _ = self.cgroup.kill();
-        spawn_blocking(move || rustix::process::waitid(WaitId::PidFd(self.init.as_fd()), WaitIdOptions::EXITED)).await?.ok();
+        spawn_blocking(move || {
+            rustix::process::waitid(WaitId::PidFd(self.init.as_fd()), WaitIdOptions::EXITED)
+        })
+        .await?
+        .ok();
         Ok(status)
     }
 
     fn record(&self, thread: u32, protocol: String) {
         let (pid, command) = identify(&self.cgroup, thread).unzip();
-        let attempt = Attempt { reason: Some(Reason::Protocol), protocol: Some(protocol), pid, command, ..Attempt::default() };
+        let attempt = Attempt {
+            reason: Some(Reason::Protocol),
+            protocol: Some(protocol),
+            pid,
+            command,
+            ..Attempt::default()
+        };
         self.job.record(attempt, 1);
         let _ = self.channel.send(&Order::Recorded, &[]);
     }

@@ -23,7 +23,9 @@ impl Account {
     pub fn named(name: &str) -> Option<Self> {
         let name = CString::new(name).ok()?;
         // SAFETY: `look_up` passes pointers that are valid for the sizes given.
-        Self::look_up(|entry, text, size, found| unsafe { libc::getpwnam_r(name.as_ptr(), entry, text, size, found) })
+        Self::look_up(|entry, text, size, found| unsafe {
+            libc::getpwnam_r(name.as_ptr(), entry, text, size, found)
+        })
     }
 
     /// The user database's entry or, if it has none, a bare account in group `gid`.
@@ -33,7 +35,9 @@ impl Account {
             .unwrap_or_else(|| Self { name: format!("user{uid}"), uid, gid, groups: vec![gid], home: None })
     }
 
-    fn look_up(ask: impl Fn(*mut libc::passwd, *mut libc::c_char, usize, *mut *mut libc::passwd) -> i32) -> Option<Self> {
+    fn look_up(
+        ask: impl Fn(*mut libc::passwd, *mut libc::c_char, usize, *mut *mut libc::passwd) -> i32,
+    ) -> Option<Self> {
         let mut text = vec![0; 16 << 10];
         let mut entry = std::mem::MaybeUninit::uninit();
         let mut found = std::ptr::null_mut();

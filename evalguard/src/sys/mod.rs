@@ -2,17 +2,15 @@
 
 #![allow(unsafe_code, reason = "system calls that no safe library wraps")]
 
+pub mod account;
 pub mod bpf;
 pub mod cgroup;
 pub mod diag;
+pub mod mounts;
 pub mod netns;
 pub mod peer;
-pub mod sockets;
-pub mod account;
-pub mod cgroup;
-pub mod mounts;
-pub mod peer;
 pub mod seccomp;
+pub mod sockets;
 pub mod spawn;
 pub mod unix;
 

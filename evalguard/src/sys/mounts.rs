@@ -77,7 +77,9 @@ pub fn restrict(tree: impl AsFd, restrictions: MountAttrFlags, recursive: bool) 
     let flags = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
     let (tree, size) = (tree.as_fd().as_raw_fd(), size_of_val(&attributes));
     // SAFETY: the kernel reads an empty string, and `size` bytes of `attributes`.
-    match unsafe { libc::syscall(libc::SYS_mount_setattr, tree, c"".as_ptr(), flags, &raw const attributes, size) } {
+    match unsafe {
+        libc::syscall(libc::SYS_mount_setattr, tree, c"".as_ptr(), flags, &raw const attributes, size)
+    } {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),
     }

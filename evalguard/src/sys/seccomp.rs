@@ -71,7 +71,13 @@ impl Listener {
     }
 
     /// Gives the caller a copy of `fd`, in `place` or else the lowest free one, and returns its number.
-    pub fn give(&self, call: &Call, fd: BorrowedFd<'_>, place: Option<i32>, cloexec: bool) -> Result<i32, Errno> {
+    pub fn give(
+        &self,
+        call: &Call,
+        fd: BorrowedFd<'_>,
+        place: Option<i32>,
+        cloexec: bool,
+    ) -> Result<i32, Errno> {
         let mut request = libc::seccomp_notif_addfd {
             id: call.id,
             flags: if place.is_some() { libc::SECCOMP_ADDFD_FLAG_SETFD as u32 } else { 0 },

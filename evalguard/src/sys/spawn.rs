@@ -14,7 +14,11 @@ const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
 /// Runs this program again, born in `cgroup` as PID 1 of new PID, mount and IPC namespaces, with no
 /// environment and no descriptors but `stdio`, which must lie above 2. Returns its pidfd.
-pub fn init(arguments: [&CStr; 2], cgroup: BorrowedFd<'_>, stdio: [BorrowedFd<'_>; 3]) -> io::Result<OwnedFd> {
+pub fn init(
+    arguments: [&CStr; 2],
+    cgroup: BorrowedFd<'_>,
+    stdio: [BorrowedFd<'_>; 3],
+) -> io::Result<OwnedFd> {
     let argv = [arguments[0].as_ptr(), arguments[1].as_ptr(), ptr::null()];
     let envp = [ptr::null()];
     let mut pidfd: libc::c_int = -1;

@@ -32,7 +32,8 @@ pub fn write_memory(thread: u32, address: u64, bytes: &[u8]) -> io::Result<()> {
     let ours = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
     let theirs = libc::iovec { iov_base: address as *mut _, iov_len: bytes.len() };
     // SAFETY: the kernel only reads `bytes`. The thread is a job's, so its memory is not ours.
-    let count = unsafe { libc::process_vm_writev(thread as i32, &raw const ours, 1, &raw const theirs, 1, 0) };
+    let count =
+        unsafe { libc::process_vm_writev(thread as i32, &raw const ours, 1, &raw const theirs, 1, 0) };
     whole(count, bytes.len())
 }
 

@@ -39,7 +39,8 @@ const ROOTS: &[&str] = &[
 
 /// The variables that point clients to `bundle`, the system's roots with the CA, or to the `ca` alone.
 pub fn variables(bundle: &str, ca: &str) -> Vec<(String, String)> {
-    let pairs = ROOTS.iter().map(|&name| (name, bundle)).chain([("NODE_EXTRA_CA_CERTS", ca), ("DENO_CERT", ca)]);
+    let pairs =
+        ROOTS.iter().map(|&name| (name, bundle)).chain([("NODE_EXTRA_CA_CERTS", ca), ("DENO_CERT", ca)]);
     pairs.map(|(name, path)| (name.into(), path.into())).collect()
 }
 

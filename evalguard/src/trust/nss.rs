@@ -67,10 +67,12 @@ pub fn nss_database(pem: &str) -> Result<Vec<u8>> {
     let objects = objects.map(|own| own.iter().chain(&common).copied().collect::<BTreeMap<_, _>>());
 
     let attributes: BTreeSet<u32> = objects.iter().flat_map(BTreeMap::keys).copied().collect();
-    let columns = attributes.iter().fold("id".to_owned(), |columns, attribute| format!("{columns}, a{attribute:x}"));
+    let columns =
+        attributes.iter().fold("id".to_owned(), |columns, attribute| format!("{columns}, a{attribute:x}"));
     let mut rows = Vec::new();
     for (id, object) in (1..).zip(&objects) {
-        let values = attributes.iter().map(|name| object.get(name).map_or(Value::Null, |bytes| Value::Blob(bytes)));
+        let values =
+            attributes.iter().map(|name| object.get(name).map_or(Value::Null, |bytes| Value::Blob(bytes)));
         rows.push([Value::Integer(id)].into_iter().chain(values).collect());
     }
     sqlite::database("nssPublic", &columns, &rows).context("the CA's certificate is too large")

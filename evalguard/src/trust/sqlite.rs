@@ -21,7 +21,13 @@ pub fn database(table: &str, columns: &str, rows: &[Vec<Value<'_>>]) -> Option<V
     header.resize(100, 0);
 
     let statement = format!("CREATE TABLE {table} ({columns})");
-    let schema = vec![Value::Text("table"), Value::Text(table), Value::Text(table), Value::Integer(2), Value::Text(&statement)];
+    let schema = vec![
+        Value::Text("table"),
+        Value::Text(table),
+        Value::Text(table),
+        Value::Integer(2),
+        Value::Text(&statement),
+    ];
     Some([page(header, &[schema])?, page(Vec::new(), rows)?].concat())
 }
 

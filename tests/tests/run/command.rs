@@ -24,7 +24,12 @@ fn the_exit_status_is_the_jobs_or_a_shells() {
     lab.write("work/data", "not a program");
     lab.run(EMPTY).sh("exit 7").exits(7);
     lab.run(EMPTY).sh("kill -SEGV $$").exits(128 + libc::SIGSEGV);
-    lab.run(EMPTY).command(["no-such\x1b[2J"]).outcome().exits(127).stderr_has("not found").never_says("\x1b");
+    lab.run(EMPTY)
+        .command(["no-such\x1b[2J"])
+        .outcome()
+        .exits(127)
+        .stderr_has("not found")
+        .never_says("\x1b");
     lab.run(EMPTY).command(["./data"]).outcome().exits(126);
 }
 
@@ -42,7 +47,12 @@ fn a_fault_of_evalguards_is_125_and_starts_nothing() {
         (["--env", "=x"], "name is missing"),
         (["--log", "taken.jsonl"], "taken.jsonl"),
     ] {
-        lab.evalguard(["run"]).args(options).args(["--", "touch", "ran"]).outcome().exits(125).stderr_has(cause);
+        lab.evalguard(["run"])
+            .args(options)
+            .args(["--", "touch", "ran"])
+            .outcome()
+            .exits(125)
+            .stderr_has(cause);
     }
     assert!(!lab.work_dir().join("ran").exists());
     assert_eq!(fs::read_to_string(lab.work_dir().join("taken.jsonl")).unwrap(), "kept");
@@ -116,7 +126,10 @@ fn nothing_outlives_the_job() {
     let mounts = || lab.node().sh("cat /proc/self/mountinfo; ipcs -m").stdout;
     let before = mounts();
     lab.run(EMPTY).sh("setsid sleep 1000 & ipcmk -M 4096").success();
-    assert_eq!(fs::read_to_string(lab.cgroup().join("cgroup.events")).unwrap().lines().next(), Some("populated 0"));
+    assert_eq!(
+        fs::read_to_string(lab.cgroup().join("cgroup.events")).unwrap().lines().next(),
+        Some("populated 0")
+    );
     assert!(job_cgroups(&lab).is_empty());
     assert_eq!(mounts(), before);
 }
@@ -151,7 +164,8 @@ fn a_running_job_takes_a_new_policy() {
     let lab = Lab::new();
     let _maps = lab.host("maps.example.net");
     let run = lab.run(EMPTY);
-    let mut job = run.command(["sh", "-c", "echo ready; read line; curl -sS https://maps.example.net"]).background();
+    let mut job =
+        run.command(["sh", "-c", "echo ready; read line; curl -sS https://maps.example.net"]).background();
     job.wait_for("ready");
     assert_eq!(run.status()["state"], "enforcing");
     lab.evalguard(["policy", "apply", &run.job]).arg(lab.policy("next.toml", MAPS)).outcome().success();

@@ -13,7 +13,9 @@ const SUDO: &str = "sudo --preserve-env=EVALGUARD_STATE_DIR env PATH=$PATH evalg
 fn a_job_writes_only_where_it_is_meant_to() {
     let lab = Lab::new();
     let (results, data) = (lab.dir().join("results"), lab.dir().join("data"));
-    lab.node().sh("mkdir -m 777 ../results ../data /etc/open; echo given >../data/set; mkfifo -m 666 /etc/fifo").success();
+    lab.node()
+        .sh("mkdir -m 777 ../results ../data /etc/open; echo given >../data/set; mkfifo -m 666 /etc/fifo")
+        .success();
     let name = lab.dir().file_name().unwrap().to_str().unwrap();
     let policy = format!("version = 1\n[files]\nread = [{data:?}]\nwrite = [{results:?}]");
     for user in ["nobody", "root"] {
@@ -28,7 +30,9 @@ attempt('fifo', lambda: os.open('/etc/fifo', os.O_RDWR))"
                         /etc/open: EROFS\n/run: EROFS\n/dev: EROFS\nfifo: EACCES\n";
         assert_eq!(outcome.success().stdout, expected);
         let made = |place: &std::path::Path| place.join(format!("{name}-{user}")).exists();
-        assert!(made(&lab.work_dir()) && made(&results) && !made("/tmp".as_ref()) && !made("/dev/shm".as_ref()));
+        assert!(
+            made(&lab.work_dir()) && made(&results) && !made("/tmp".as_ref()) && !made("/dev/shm".as_ref())
+        );
     }
 }
 
@@ -56,7 +60,8 @@ fn a_home_or_the_root_as_working_directory_gives_nothing_away() {
     assert!(!home.join(".profile").exists() && !home.join("project/made").exists());
 
     for directory in ["/", "/etc"] {
-        let mut command = lab.run(EMPTY).options(["--user", "root"]).command(["sh", "-c", "pwd; touch /etc/made"]);
+        let mut command =
+            lab.run(EMPTY).options(["--user", "root"]).command(["sh", "-c", "pwd; touch /etc/made"]);
         let outcome = command.current_dir(directory).outcome().failure().stderr_has("Read-only file system");
         assert_eq!(outcome.stdout, format!("{directory}\n"));
     }
@@ -88,12 +93,21 @@ fn toolchains_on_the_path_work_without_their_credentials() {
          ln -s ../share/pipx/venvs/x/bin/piped .local/bin; ln -s ../.ssh project/bin; chmod -R +x .; chown -R alice ."
     );
     lab.node().sh(&prepare).success();
-    let entries = ["other/venv/bin", ".pyenv/shims", &format!("{node}/bin"), ".cargo/bin", ".local/bin", "project/bin", ""];
+    let entries = [
+        "other/venv/bin",
+        ".pyenv/shims",
+        &format!("{node}/bin"),
+        ".cargo/bin",
+        ".local/bin",
+        "project/bin",
+        "",
+    ];
     let path = entries.map(|entry| home.join(entry).display().to_string()).join(":");
     let job = r#"shimmed; noded; carried; piped; python3 -c "import sys; print(sys.prefix)"; grep -rshE "^secret|private key" ..; touch ../.pyenv/x"#;
     let mut command = shell_of(&lab, "alice", &format!("{SUDO} -- sh -c '{job}'"));
     let outcome = command.env("PATH", format!("{path}:{PATH}:{}", lab.dir().display())).outcome();
-    let expected = format!("pyenv works\nnvm works\ncargo works\npipx works\n{}/other/venv\n", home.display());
+    let expected =
+        format!("pyenv works\nnvm works\ncargo works\npipx works\n{}/other/venv\n", home.display());
     assert_eq!(outcome.stderr_has("Read-only file system").stdout, expected);
 }
 
@@ -109,7 +123,8 @@ fn a_listed_path_that_a_job_could_have_bent_is_refused() {
 fn even_root_cannot_touch_keys_logs_policy_or_credentials_in_its_working_directory() {
     let lab = Lab::new();
     let key = lab.write("work/a/maps.key", "the-real-value");
-    let credential = format!("[[credential]]\nenv = 'MAPS_KEY'\nfrom_file = {key:?}\nhosts = ['maps.example.net']");
+    let credential =
+        format!("[[credential]]\nenv = 'MAPS_KEY'\nfrom_file = {key:?}\nhosts = ['maps.example.net']");
     let policy = lab.policy("work/b/c/policy.toml", &format!("{MAPS}\n{credential}"));
     let before = fs::read(&policy).unwrap();
     let script = format!(
@@ -126,8 +141,11 @@ for path in ['a', 'b', 'b/c', 'logs', 'e', 'e/state']:
 attempt('keys', lambda: os.listdir('e/state/keys'))
 attempt('control', lambda: (open('b/c/other', 'w'), os.rename('b/c/other', 'b/c/moved')))"
     );
-    lab.node().sh("mkdir logs e /etc/alias; ln -s b/c/policy.toml link.toml; mount --bind a /etc/alias").success();
-    let mut command = lab.evalguard(["run", "--user", "root", "--policy", "link.toml", "--log", "logs/log.jsonl"]);
+    lab.node()
+        .sh("mkdir logs e /etc/alias; ln -s b/c/policy.toml link.toml; mount --bind a /etc/alias")
+        .success();
+    let mut command =
+        lab.evalguard(["run", "--user", "root", "--policy", "link.toml", "--log", "logs/log.jsonl"]);
     command.args(["--", "python3", "-c", &script]).env("EVALGUARD_STATE_DIR", lab.work_dir().join("e/state"));
     let outcome = command.outcome().success();
     let allowed: Vec<_> = outcome.stdout.lines().filter(|line| line.ends_with(": ok")).collect();

@@ -61,7 +61,12 @@ fn shell_of(lab: &Lab, name: &str, script: &str) -> Command {
     let home = lab.dir().join("users").join(name);
     let uid = if name == "alice" { ALICE } else { BOB };
     let mut command = lab.node().command("setpriv");
-    command.args([format!("--reuid={uid}"), format!("--regid={uid}")]).args(["--init-groups", "sh", "-c", script]);
+    command.args([format!("--reuid={uid}"), format!("--regid={uid}")]).args([
+        "--init-groups",
+        "sh",
+        "-c",
+        script,
+    ]);
     command.env("PATH", format!("{}:{}", evalguard_tests::PATH, lab.dir().display()));
     command.env("HOME", &home).current_dir(home.join("project"));
     command

@@ -25,7 +25,8 @@ fn a_member_runs_a_job_confined_in_the_same_way() {
     let job = "cat; id -un; grep CapEff /proc/self/status; curl -sS https://maps.example.net; touch made
         cat ../.ssh/id; curl -s https://other.example.net; ls $0; exit 5";
     let script = format!("evalguard run --policy maps -- sh -c '{job}' $EVALGUARD_STATE_DIR/agent.sock");
-    let outcome = shell_of(&lab, "alice", &script).outcome_with_input("in\n").exits(5).stderr_has("other.example.net");
+    let outcome =
+        shell_of(&lab, "alice", &script).outcome_with_input("in\n").exits(5).stderr_has("other.example.net");
     assert_eq!(outcome.stdout, "in\nalice\nCapEff:\t0000000000000000\nhello from maps.example.net\n");
     assert!(home.join("project/made").exists());
     other.assert_untouched();
@@ -35,7 +36,8 @@ fn a_member_runs_a_job_confined_in_the_same_way() {
 fn a_member_chooses_nothing_that_is_roots() {
     let lab = Lab::new();
     let home = add_users(&lab);
-    let refused = |script: &str, cause| shell_of(&lab, "alice", script).outcome().exits(125).stderr_has(cause);
+    let refused =
+        |script: &str, cause| shell_of(&lab, "alice", script).outcome().exits(125).stderr_has(cause);
     refused("evalguard run -- touch ran", "needs sudo");
     let _agent = agent(&lab, "");
     for option in ["--user root", "--log x", "--allow other.example.net", "--check address", "--observe"] {
@@ -48,7 +50,10 @@ fn a_member_chooses_nothing_that_is_roots() {
     let member = r#"{"uid":1,"gid":1,"groups":[],"cgroup":"/","policy_dir":"/"}"#;
     refused(&format!("evalguard run-for '{member}'"), "evalguard agent");
     assert!(!home.join("project/ran").exists());
-    shell_of(&lab, "alice", "SUDO_UID=0 evalguard run -- id -u").outcome().success().stdout_has(&ALICE.to_string());
+    shell_of(&lab, "alice", "SUDO_UID=0 evalguard run -- id -u")
+        .outcome()
+        .success()
+        .stdout_has(&ALICE.to_string());
 
     let mut outsider = lab.node().command_as(4999, lab.dir().join("evalguard"));
     outsider.args(["run", "--", "touch", "ran"]).outcome().exits(125);
@@ -80,7 +85,12 @@ fn a_members_job_takes_signals_outlives_the_agent_and_ends_with_its_caller() {
     add_users(&lab);
     let agent = agent(&lab, "");
     let start = |id| {
-        let job = shell_of(&lab, "alice", &format!("exec evalguard run --job {id} -- sh -c 'echo ready; sleep 1000'")).background();
+        let job = shell_of(
+            &lab,
+            "alice",
+            &format!("exec evalguard run --job {id} -- sh -c 'echo ready; sleep 1000'"),
+        )
+        .background();
         job.wait_for("ready");
         job
     };

@@ -9,7 +9,9 @@ fn the_job_is_nobody_or_the_chosen_user_and_has_no_capabilities() {
     let lab = Lab::new();
     lab.node().sh("cp /usr/bin/id setuid-id && chmod u+s setuid-id").success();
     let script = "./setuid-id -u; id -G; grep -E '^(Cap|NoNewPrivs)' /proc/self/status | cut -f2 | sort -u";
-    for (options, ids) in [(&[][..], "65534\n65534"), (&["--user", "root"], "0\n0"), (&["--user", "4321:99"], "4321\n99")] {
+    for (options, ids) in
+        [(&[][..], "65534\n65534"), (&["--user", "root"], "0\n0"), (&["--user", "4321:99"], "4321\n99")]
+    {
         let outcome = lab.run(EMPTY).options(options).sh(script).success();
         assert_eq!(outcome.stdout, format!("{ids}\n0000000000000000\n1\n"));
     }
@@ -77,7 +79,10 @@ page.write(b'\xb8\x14\0\0\0\xcd\x80\xc3')
 print(ctypes.CFUNCTYPE(ctypes.c_int)(ctypes.addressof(ctypes.c_char.from_buffer(page)))())";
     let outcome = lab.run(EMPTY).python(script);
     // A kernel built without them kills the caller instead.
-    assert!(outcome.stdout == format!("-{}\n", libc::ENOSYS) || outcome.code == 128 + libc::SIGSEGV, "{outcome:?}");
+    assert!(
+        outcome.stdout == format!("-{}\n", libc::ENOSYS) || outcome.code == 128 + libc::SIGSEGV,
+        "{outcome:?}"
+    );
 }
 
 #[test]

@@ -17,7 +17,9 @@ const WAYS: [&str; 2] = ["0", "1"];
 fn listen(lab: &Lab, path: &Path) -> UnixListener {
     let listener = lab.node().enter(|| {
         let listener = match path.to_str().unwrap().strip_prefix('@') {
-            Some(name) => return UnixListener::bind_addr(&SocketAddr::from_abstract_name(name).unwrap()).unwrap(),
+            Some(name) => {
+                return UnixListener::bind_addr(&SocketAddr::from_abstract_name(name).unwrap()).unwrap();
+            }
             None => UnixListener::bind(path).unwrap(),
         };
         fs::set_permissions(path, fs::Permissions::from_mode(0o777)).unwrap();
@@ -32,7 +34,8 @@ fn only_listed_sockets_of_other_processes_are_in_reach() {
     for way in WAYS {
         let lab = Lab::new();
         let late = lab.work_dir().join("late.sock");
-        let mut witnesses = Vec::from(["/run/runtime.sock", "/etc/bus.sock", "@bus"].map(|path| listen(&lab, path.as_ref())));
+        let mut witnesses =
+            Vec::from(["/run/runtime.sock", "/etc/bus.sock", "@bus"].map(|path| listen(&lab, path.as_ref())));
         let listed = listen(&lab, "/run/listed.sock".as_ref());
         let datagrams = UnixDatagram::bind(lab.work_dir().join("log.sock")).unwrap();
         datagrams.set_nonblocking(true).unwrap();
@@ -127,7 +130,8 @@ for kind in [(AF_VSOCK, SOCK_STREAM), (AF_PACKET, SOCK_RAW), (AF_INET, SOCK_RAW,
     ));
     assert_eq!(outcome.success().stdout, "socket: EPERM\n".repeat(6) + &"socket: ok\n".repeat(2));
     for (protocol, count) in [("vsock", 1), ("packet", 1), ("raw", 1), ("icmp", 2), ("sctp", 1)] {
-        let denial = json!({"event": "deny", "reason": "protocol", "protocol": protocol, "command": "python3"});
+        let denial =
+            json!({"event": "deny", "reason": "protocol", "protocol": protocol, "command": "python3"});
         run.log().assert_count(denial, count);
     }
     assert_eq!(run.log().end()["denials"], 6);

@@ -7,7 +7,9 @@ use crate::MAPS;
 /// Runs a client under the `request` check, where the certificate that it sees is evalguard's.
 #[track_caller]
 fn fetches(lab: &Lab, script: &str) {
-    let stores = || lab.node().sh("cat /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/java/cacerts | sha256sum").stdout;
+    let stores = || {
+        lab.node().sh("cat /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/java/cacerts | sha256sum").stdout
+    };
     let before = stores();
     let _maps = lab.host("maps.example.net");
     let run = lab.run(MAPS).options(["--env", "URL=https://maps.example.net/"]);

@@ -65,9 +65,12 @@ fn substitute(layers: &mut Layers, files: impl Iterator<Item = PathBuf>, content
 
 /// The bundles of certifi, which some programs load by path whatever the environment says.
 fn certifi(prefix: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    let is_python = |path: &PathBuf| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"python3"));
+    let is_python =
+        |path: &PathBuf| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"python3"));
     let pythons = entries(&prefix.join("lib")).filter(is_python);
-    pythons.flat_map(|python| ["site-packages", "dist-packages"].map(|name| python.join(name).join("certifi/cacert.pem")))
+    pythons.flat_map(|python| {
+        ["site-packages", "dist-packages"].map(|name| python.join(name).join("certifi/cacert.pem"))
+    })
 }
 
 /// Java reads no variable for its roots without announcing so on standard error.

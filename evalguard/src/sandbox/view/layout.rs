@@ -21,7 +21,18 @@ const DEVICES: &[&str] = &["null", "zero", "full", "random", "urandom", "tty"];
 const ACCELERATORS: &[&str] = &["nvidia", "dri", "kfd", "dxg", "accel", "neuron"];
 /// The system runs what lies in these, so a working directory there is not made writable.
 const SYSTEM: &[&str] = &[
-    "/bin", "/boot", "/dev", "/etc", "/lib", "/lib64", "/proc", "/sbin", "/sys", "/usr", "/var/spool", "/run/systemd",
+    "/bin",
+    "/boot",
+    "/dev",
+    "/etc",
+    "/lib",
+    "/lib64",
+    "/proc",
+    "/sbin",
+    "/sys",
+    "/usr",
+    "/var/spool",
+    "/run/systemd",
 ];
 const NOT_SYSTEM: &[&str] = &["/usr/src", "/usr/local/src", "/dev/shm"];
 /// The most entries of a home that are shown when it is the working directory.
@@ -55,29 +66,38 @@ pub fn plan(
 
     let directory = &wishes.directory;
     let directory = directory.canonicalize().with_context(|| format!("cannot reach {directory:?}"))?;
-    let listed = wishes.write.iter().any(|path| path.canonicalize().is_ok_and(|path| directory.starts_with(path)));
+    let listed =
+        wishes.write.iter().any(|path| path.canonicalize().is_ok_and(|path| directory.starts_with(path)));
     let at_home = homes.contains(&directory) && !listed;
     if at_home {
         work_at_home(&mut layers, &directory, login_homes.contains(&directory), note)?;
     } else if !is_system(&directory) {
         share(&mut layers, &directory, true)?;
     } else if !listed {
-        note(format!("{directory:?} belongs to the system, so the job may not write there; $HOME and /tmp are its own"));
-        if !layers.0.contains_key(&directory) && !layers.shows(&directory) && !directory.starts_with("/proc") {
+        note(format!(
+            "{directory:?} belongs to the system, so the job may not write there; $HOME and /tmp are its own"
+        ));
+        if !layers.0.contains_key(&directory) && !layers.shows(&directory) && !directory.starts_with("/proc")
+        {
             share(&mut layers, &directory, false)?;
         }
     }
 
     let mut trails = Vec::new();
     let mut sockets = Vec::new();
-    for (key, paths) in [("[files] read", &wishes.read), ("[network] unix", &wishes.unix), ("[files] write", &wishes.write)] {
+    for (key, paths) in
+        [("[files] read", &wishes.read), ("[network] unix", &wishes.unix), ("[files] write", &wishes.write)]
+    {
         for path in paths {
             let trail = Trail::of(path);
             let Some(end) = trail.end.clone() else {
                 note(format!("{path:?}, in `{key}`, does not exist or is out of your reach"));
                 continue;
             };
-            ensure!(!is_kernels(&end), "{path:?}, in `{key}`, cannot be shared whole: list what the job needs in it");
+            ensure!(
+                !is_kernels(&end),
+                "{path:?}, in `{key}`, cannot be shared whole: list what the job needs in it"
+            );
             let write = key == "[files] write";
             if end.starts_with("/dev") && !end.starts_with("/dev/shm") {
                 layers.put(&end, Layer::Device(locate(&end)?));
@@ -112,13 +132,16 @@ fn existing(paths: &'static [&str]) -> impl Iterator<Item = PathBuf> {
 
 /// System accounts have homes such as / and /usr/sbin, which cannot be hidden.
 fn personal(homes: &[PathBuf]) -> Vec<PathBuf> {
-    let is_personal = |home: &PathBuf| home.is_dir() && !is_system(home) && !SCRATCH.iter().any(|path| home == path);
+    let is_personal = |home: &PathBuf| {
+        home.is_dir() && !is_system(home) && !SCRATCH.iter().any(|path| home == Path::new(path))
+    };
     homes.iter().flat_map(fs::canonicalize).filter(is_personal).collect()
 }
 
 fn is_system(path: &Path) -> bool {
     let within = |roots: &[&str]| roots.iter().any(|root| path.starts_with(root));
-    ["/", "/var", "/var/lib", "/run"].iter().any(|root| path == Path::new(root)) || (within(SYSTEM) && !within(NOT_SYSTEM))
+    ["/", "/var", "/var/lib", "/run"].iter().any(|root| path == Path::new(root))
+        || (within(SYSTEM) && !within(NOT_SYSTEM))
 }
 
 /// Whether sharing `path` would undo the job's own /proc, /sys, /dev or /run.
@@ -135,7 +158,8 @@ fn kernel(layers: &mut Layers, terminal: Option<BorrowedFd<'_>>) -> Result<()> {
     layers.put("/dev/pts", Layer::Terminals);
     for entry in fs::read_dir("/dev")?.flatten() {
         let name = entry.file_name().to_string_lossy().into_owned();
-        let wanted = DEVICES.contains(&name.as_str()) || ACCELERATORS.iter().any(|start| name.starts_with(start));
+        let wanted =
+            DEVICES.contains(&name.as_str()) || ACCELERATORS.iter().any(|start| name.starts_with(start));
         if wanted && entry.file_type().is_ok_and(|kind| kind.is_char_device() || kind.is_dir()) {
             layers.put(entry.path(), Layer::Device(locate(&entry.path())?));
         }
@@ -168,11 +192,16 @@ fn share(layers: &mut Layers, path: &Path, write: bool) -> Result<()> {
 /// files, a new one would run unguarded, so nothing is writable.
 fn work_at_home(layers: &mut Layers, home: &Path, login: bool, note: &dyn Fn(String)) -> Result<()> {
     let entries: Vec<_> = fs::read_dir(home)?.flatten().take(MOST_ENTRIES + 1).collect();
-    ensure!(entries.len() <= MOST_ENTRIES, "{home:?} has over {MOST_ENTRIES} entries: work in a directory below it");
+    ensure!(
+        entries.len() <= MOST_ENTRIES,
+        "{home:?} has over {MOST_ENTRIES} entries: work in a directory below it"
+    );
     if login {
-        note("the working directory is a home, so it is read-only and its dot files are hidden; \
+        note(
+            "the working directory is a home, so it is read-only and its dot files are hidden; \
               start from a directory below it to let the job write"
-            .into());
+                .into(),
+        );
     } else {
         share(layers, home, true)?;
     }

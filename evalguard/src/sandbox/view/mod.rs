@@ -68,12 +68,17 @@ impl View {
 /// What is mounted at one path.
 enum Layer {
     /// The host's own file or directory.
-    Share { source: OwnedFd, write: bool },
+    Share {
+        source: OwnedFd,
+        write: bool,
+    },
     Device(OwnedFd),
     /// An empty read-only directory, apart from the layers below it.
     Empty,
     /// A file or directory that nobody without capabilities can open.
-    Sealed { directory: bool },
+    Sealed {
+        directory: bool,
+    },
     /// An empty directory for the job to write, in memory.
     Scratch,
     /// A read-only file of evalguard's making.

@@ -38,7 +38,8 @@ pub fn build(layers: Layers, user: &Account, home_links: &[(PathBuf, PathBuf)], 
     for (path, layer) in &layers.0 {
         trees.insert(path, tree(layer).with_context(|| format!("cannot prepare {path:?} for the job"))?);
     }
-    restrict(locate(Path::new("/"))?, READ_ONLY | INERT, true).context("cannot make the host's files read-only")?;
+    restrict(locate(Path::new("/"))?, READ_ONLY | INERT, true)
+        .context("cannot make the host's files read-only")?;
 
     // Files come last: they are made in the new /run, and nothing lies below them.
     let mut builder = Builder { view: View::default(), placed: BTreeMap::new(), staged: 0 };
@@ -70,7 +71,9 @@ fn tree(layer: &Layer) -> Result<Option<OwnedFd>> {
         Layer::Sealed { directory: true } => (memory("0")?, INERT),
         Layer::Scratch => (memory("1777")?, INERT),
         Layer::Proc => (create("proc", &[])?, INERT),
-        Layer::Terminals => (create("devpts", &[("ptmxmode", "666"), ("mode", "620"), ("max", "512")])?, READ_ONLY),
+        Layer::Terminals => {
+            (create("devpts", &[("ptmxmode", "666"), ("mode", "620"), ("max", "512")])?, READ_ONLY)
+        }
         Layer::Cgroup => (create("cgroup2", &[])?, INERT | READ_ONLY),
         Layer::File(_) | Layer::Sealed { directory: false } | Layer::Link(_) => return Ok(None),
     };
@@ -100,7 +103,11 @@ impl Builder {
 
         let writable = matches!(
             layer,
-            Layer::Share { write: true, .. } | Layer::Device(_) | Layer::Scratch | Layer::Proc | Layer::Terminals
+            Layer::Share { write: true, .. }
+                | Layer::Device(_)
+                | Layer::Scratch
+                | Layer::Proc
+                | Layer::Terminals
         );
         if writable && !kind.is_symlink() {
             self.view.writable.push(tree.try_clone()?);
@@ -143,7 +150,10 @@ impl Builder {
             let name = entry.file_name().to_string_lossy().into_owned();
             if PRIVATE_IN_PROC.contains(&name.as_str()) && (root || name == "keys") {
                 attach(self.stage(&[], 0)?, &entry.path())?;
-            } else if (root || name == "sys") && name.parse::<u32>().is_err() && !entry.file_type()?.is_symlink() {
+            } else if (root || name == "sys")
+                && name.parse::<u32>().is_err()
+                && !entry.file_type()?.is_symlink()
+            {
                 let tree = copy(locate(&entry.path())?)?;
                 restrict(&tree, READ_ONLY, true)?;
                 attach(tree, &entry.path())?;

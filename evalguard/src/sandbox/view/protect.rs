@@ -118,7 +118,8 @@ pub fn survey(protected: &[PathBuf], user: &Account) -> Result<Targets> {
         }
     }
     for entry in table.iter().filter(|entry| KERNELS.contains(&entry.kind.as_str())) {
-        let own = ["/proc", "/dev", "/run", "/sys/fs/cgroup"].iter().any(|root| entry.point.starts_with(root));
+        let own =
+            ["/proc", "/dev", "/run", "/sys/fs/cgroup"].iter().any(|root| entry.point.starts_with(root));
         if let Some(found) = fs::symlink_metadata(&entry.point).ok().filter(|_| !own) {
             targets.sealed.push((entry.point.clone(), found.is_dir()));
         }

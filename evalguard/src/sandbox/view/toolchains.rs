@@ -10,8 +10,28 @@ use crate::sys::mounts::locate;
 
 /// Directories that hold a version manager's installations, and are shown whole.
 const MANAGERS: &[&str] = &[
-    ".asdf", ".bun", ".deno", ".elan", ".ghcup", ".goenv", ".jenv", ".juliaup", ".linuxbrew", ".nodenv", ".nvm",
-    ".opam", ".pyenv", ".rbenv", ".rustup", ".rvm", ".sdkman", ".volta", "fnm", "mise", "node_modules", "nvm",
+    ".asdf",
+    ".bun",
+    ".deno",
+    ".elan",
+    ".ghcup",
+    ".goenv",
+    ".jenv",
+    ".juliaup",
+    ".linuxbrew",
+    ".nodenv",
+    ".nvm",
+    ".opam",
+    ".pyenv",
+    ".rbenv",
+    ".rustup",
+    ".rvm",
+    ".sdkman",
+    ".volta",
+    "fnm",
+    "mise",
+    "node_modules",
+    "nvm",
 ];
 /// What marks a directory as one environment, which is shown whole.
 const MARKS: &[&str] = &["pyvenv.cfg", "conda-meta", "lib/modules", "pkg/tool"];
@@ -19,12 +39,31 @@ const MARKS: &[&str] = &["pyvenv.cfg", "conda-meta", "lib/modules", "pkg/tool"];
 const COMPANIONS: &[&str] = &["lib", "lib64", "libexec", "include", "ssl"];
 const PROGRAM_DIRECTORIES: &[&str] = &["bin", "sbin", ".bin", "shims", "condabin"];
 const CREDENTIALS: &[&str] = &[
-    ".condarc", ".env", ".git/config", ".git-credentials", ".netrc", ".npmrc", ".pypirc", ".yarnrc", ".yarnrc.yml",
-    "auth.json", "condarc", "conda-meta/state", "conf/settings.xml", "credentials", "credentials.toml", "etc/npmrc",
-    "etc/pip.conf", "lib/node_modules/npm/npmrc", "pip.conf", "pip.ini", "uv.toml",
+    ".condarc",
+    ".env",
+    ".git/config",
+    ".git-credentials",
+    ".netrc",
+    ".npmrc",
+    ".pypirc",
+    ".yarnrc",
+    ".yarnrc.yml",
+    "auth.json",
+    "condarc",
+    "conda-meta/state",
+    "conf/settings.xml",
+    "credentials",
+    "credentials.toml",
+    "etc/npmrc",
+    "etc/pip.conf",
+    "lib/node_modules/npm/npmrc",
+    "pip.conf",
+    "pip.ini",
+    "uv.toml",
 ];
 /// Where a toolchain keeps installations, each with credential files of its own.
-const INSTALLATIONS: &[&str] = &["versions", "versions/node", "envs", "node-versions", "installs/node", "installs/python"];
+const INSTALLATIONS: &[&str] =
+    &["versions", "versions/node", "envs", "node-versions", "installs/node", "installs/python"];
 /// What programs look for under `$HOME`, whatever PATH says.
 pub const FOUND_BY_HOME: &[&str] = &[".asdf", ".local/lib", ".local/share/mise", ".nvm", ".pyenv", ".rustup"];
 const MOST_DIRECTORIES: usize = 512;
@@ -37,7 +76,9 @@ pub fn reveal(layers: &mut Layers, programs: &[PathBuf], homes: &[PathBuf]) -> B
     let mut revealed = BTreeSet::new();
     while let Some(entry) = waiting.pop().filter(|_| seen.len() < MOST_DIRECTORIES) {
         let trail = Trail::of(&entry);
-        let Some(directory) = trail.end.clone().filter(|directory| seen.insert(directory.clone())) else { continue };
+        let Some(directory) = trail.end.clone().filter(|directory| seen.insert(directory.clone())) else {
+            continue;
+        };
         let Some(prefix) = directory.parent().filter(|_| directory.is_dir()) else { continue };
         // An earlier job may have bent a link in the working directory toward the caller's keys.
         let bent = trail.links().any(|(link, _)| layers.writes(link));
@@ -45,7 +86,8 @@ pub fn reveal(layers: &mut Layers, programs: &[PathBuf], homes: &[PathBuf]) -> B
             continue;
         }
         waiting.extend(base_interpreter(prefix));
-        let manager = directory.ancestors().filter(|place| is_named(place, MANAGERS) && !holds(homes, place)).last();
+        let manager =
+            directory.ancestors().filter(|place| is_named(place, MANAGERS) && !holds(homes, place)).last();
         prefixes.extend(installations(manager.unwrap_or(prefix)).chain([prefix.to_owned()]));
         if layers.shows(&directory) {
             continue;
@@ -53,7 +95,9 @@ pub fn reveal(layers: &mut Layers, programs: &[PathBuf], homes: &[PathBuf]) -> B
 
         let mut roots = match manager {
             Some(manager) => vec![manager.to_owned()],
-            None if MARKS.iter().any(|mark| prefix.join(mark).exists()) && !holds(homes, prefix) => vec![prefix.into()],
+            None if MARKS.iter().any(|mark| prefix.join(mark).exists()) && !holds(homes, prefix) => {
+                vec![prefix.into()]
+            }
             None if is_named(&directory, PROGRAM_DIRECTORIES) => {
                 waiting.extend(linked_programs(&directory));
                 COMPANIONS.iter().map(|name| prefix.join(name)).chain([directory.clone()]).collect()
@@ -116,7 +160,8 @@ fn base_interpreter(environment: &Path) -> Option<PathBuf> {
     let file = environment.join("pyvenv.cfg");
     fs::metadata(&file).ok().filter(|found| found.is_file() && found.len() < 64 << 10)?;
     let settings = fs::read_to_string(file).ok()?;
-    let (_, home) = settings.lines().filter_map(|line| line.split_once('=')).find(|(key, _)| key.trim() == "home")?;
+    let (_, home) =
+        settings.lines().filter_map(|line| line.split_once('=')).find(|(key, _)| key.trim() == "home")?;
     let home = PathBuf::from(home.trim());
     let real = home.canonicalize().ok()?;
     let has_python = real.join("python3").canonicalize().is_ok_and(|python| python.starts_with(&real));
@@ -125,6 +170,7 @@ fn base_interpreter(environment: &Path) -> Option<PathBuf> {
 
 /// The `bin` directories that the links in `directory` lead to, as those of pipx and uv do.
 fn linked_programs(directory: &Path) -> impl Iterator<Item = PathBuf> {
-    let parents = entries(directory).filter_map(|entry| Some(directory.join(fs::read_link(entry).ok()?.parent()?)));
+    let parents =
+        entries(directory).filter_map(|entry| Some(directory.join(fs::read_link(entry).ok()?.parent()?)));
     parents.filter(|parent| parent.canonicalize().is_ok_and(|real| is_named(&real, &["bin"])))
 }

@@ -1,3 +1,12 @@
 //! What a guarded job can and cannot do on the network, tried on the real kernel.
 
+mod accounting;
+mod addresses;
+mod budgets;
+mod cases;
+mod clients;
+mod dns_allowed;
+mod dns_refused;
+mod hellos;
 mod lab;
+mod protocols;

@@ -1,0 +1,63 @@
+//! The `kernels` suite: tests of the other suites, on the oldest kernels that evalguard supports.
+
+use std::io::{self, Seek};
+use std::process::{Command, ExitCode};
+use std::thread;
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use evalguard_tests::containers::output;
+
+use crate::vm::{Kernel, quoted};
+
+/// Suites, and the tests of theirs that depend most on the kernel. Emulation is too slow for all.
+pub const TESTS: &[(&str, &[&str])] = &[(
+    "network",
+    &[
+        "addresses::only_granted_addresses_and_ports_are_reached",
+        "addresses::the_nodes_services_are_refused_and_the_jobs_own_work",
+    ],
+)];
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The test program of each suite of `TESTS`
+    programs: Vec<String>,
+    /// For the test harness, in place of the usual choice of tests
+    #[arg(last = true)]
+    harness: Vec<String>,
+}
+
+pub fn main(args: Args) -> Result<ExitCode> {
+    let mut script = "uname -r; failed=0\n".to_owned();
+    for (program, (_, tests)) in args.programs.iter().zip(TESTS) {
+        let mut choice: Vec<_> = args.harness.iter().map(quoted).collect();
+        if choice.is_empty() {
+            // The harness passes over a name that it does not know.
+            let known = output(Command::new(program).arg("--list"))?;
+            for test in *tests {
+                ensure!(known.contains(&format!("{test}: test")), "there is no test {test}");
+            }
+            choice.push(format!("--exact {}", tests.join(" ")));
+        }
+        script += &format!("{} --color never {} || failed=1\n", quoted(program), choice.join(" "));
+    }
+    script += "exit $failed";
+
+    let run = |kernel: Kernel| -> Result<bool> {
+        let mut console = tempfile::tempfile()?;
+        let status = kernel.run(&script, console.try_clone()?.into());
+        console.rewind()?;
+        io::copy(&mut console, &mut io::stdout().lock())?;
+        Ok(status? == 0)
+    };
+    let passed = thread::scope(|scope| {
+        let guests: Vec<_> =
+            Kernel::value_variants().iter().map(|&kernel| scope.spawn(move || run(kernel))).collect();
+        guests
+            .into_iter()
+            .map(|guest| guest.join().ok().context("a guest failed")?)
+            .collect::<Result<Vec<_>>>()
+    })?;
+    Ok(if passed.contains(&false) { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}

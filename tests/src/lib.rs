@@ -10,6 +10,7 @@
 pub mod address;
 mod ca;
 pub mod containers;
+pub mod demo;
 pub mod dns;
 pub mod hello;
 mod keeper;

@@ -262,3 +262,6 @@ impl Reader {
         Finding::Hello
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -16,7 +16,7 @@ const STORAGE_MAP_FD: u16 = 1;
 const ANSWER_STORAGES: u16 = 20;
 const ANSWER_CGROUP: u16 = 21;
 const STORAGE: u16 = 1;
-const STORAGE_VALUE: u16 = 2;
+const STORAGE_VALUE: u16 = 3;
 const NESTED: u16 = 1 << 15;
 /// Every state but TIME-WAIT, CLOSE and LISTEN, and the kernel's own two above these.
 const CONNECTED: u32 = 0b1011_0011_1110;

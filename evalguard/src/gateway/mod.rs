@@ -1,7 +1,30 @@
 //! The gateway: judges each request of the connections that the kernel redirects to it.
+//!
+//! A connection gets a `ticket` and goes to one of the `workers`, where the job's `desk` keeps it
+//! as a `call`. Its `greeting` shows the protocol and the `route`. It then becomes a `tunnel`, or
+//! carries HTTP: each `exchange` has its `head` judged, and streams its `body` over a `link` from
+//! the `pool`. Either is a `flow`, which a change of policy can cut.
 
-#[expect(dead_code, reason = "nothing issues certificates yet")]
+mod answer;
+mod body;
 pub mod ca;
+mod call;
+mod desk;
+mod dial;
+mod exchange;
+mod flow;
+mod greeting;
+mod head;
+mod limits;
+mod link;
+mod pool;
+mod route;
+mod ticket;
+mod tls;
+mod tunnel;
+mod websocket;
+mod wire;
+mod workers;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -13,6 +36,7 @@ use evalguard_common::Reason;
 use futures_util::future::BoxFuture;
 use tokio::sync::watch;
 
+use self::ticket::{Job, Ticket};
 use crate::policy::{HostName, Policy};
 use crate::record::Attempt;
 use crate::secrets::Vault;
@@ -78,26 +102,45 @@ pub struct ByAddress {
 }
 
 /// What all jobs of a supervisor share: the CA, the upstream roots and the worker threads.
-pub struct Gateway {}
+pub struct Gateway(Arc<Shared>);
+
+struct Shared {
+    tls: tls::Tls,
+    workers: workers::Workers,
+}
 
 /// One job's side of the gateway, in one network namespace.
-pub struct Entrance {}
+pub struct Entrance(Arc<Job>);
 
 impl Gateway {
     /// Does no work that a job with no redirected connection would wait for.
-    pub fn new(_state: &StateDir) -> Result<Self> {
-        Ok(Self {})
+    pub fn new(state: &StateDir) -> Result<Self> {
+        Ok(Self(Arc::new(Shared { tls: tls::Tls::new(state), workers: workers::Workers::default() })))
     }
 
-    pub fn entrance(&self, _client: Arc<dyn Client>) -> Entrance {
-        Entrance {}
+    pub fn entrance(&self, client: Arc<dyn Client>) -> Entrance {
+        Entrance(Arc::new(Job::new(self.0.clone(), client)))
     }
 }
 
 impl Entrance {
     /// Takes over a non-blocking connection from the job, and returns at once.
-    pub fn serve(&self, _connection: std::net::TcpStream, _origin: Origin) {}
+    pub fn serve(&self, connection: std::net::TcpStream, origin: Origin) {
+        if let Some(ticket) = Ticket::issue(&self.0, origin) {
+            self.0.shared.workers.hand_over(connection, ticket);
+        }
+    }
 
     /// Closes every connection, and returns once all verdicts and bytes are recorded.
-    pub async fn close(&self) {}
+    pub async fn close(&self) {
+        self.0.closing.cancel();
+        self.0.connections.close();
+        self.0.connections.wait().await;
+    }
+}
+
+impl Drop for Entrance {
+    fn drop(&mut self) {
+        self.0.closing.cancel();
+    }
 }

@@ -8,6 +8,8 @@ pub mod cli;
 
 pub mod dns;
 
+pub mod doctor;
+
 pub mod gateway;
 
 pub mod job;

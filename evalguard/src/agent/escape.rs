@@ -59,7 +59,7 @@ impl Escape {
     }
 
     pub fn is_tolerated(&self, policy: &Policy) -> bool {
-        self.name.is_some_and(|name| policy.tolerate.iter().any(|listed| bare(listed) == bare(name)))
+        self.name.is_some_and(|name| policy.tolerates(name))
     }
 }
 

@@ -1,17 +1,21 @@
 //! The routes that see and change jobs, whichever process supervises them.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use http::Method;
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
 use super::policies::Choice;
 use super::{Access, Agent, Api, Call, Client, Refusal};
+use crate::audit;
 use crate::job::{self, State, Status};
 use crate::policy::Check;
 use crate::record::{Ending, Source};
+use crate::report::JobReport;
 use crate::state::{Id, StateDir};
 
 /// The body of `PUT /v1/jobs/{job}/policy`.
@@ -56,6 +60,8 @@ pub(super) fn add_routes(agent: &Arc<Agent>, api: &mut Api) {
         agent.handler(|agent, call| async move { find(&agent, &call).await }),
     );
     api.route(Method::DELETE, "/v1/jobs/{job}", Access::Member, agent.handler(detach));
+    api.route(Method::GET, "/v1/jobs/{job}/report", Access::Member, agent.handler(report));
+    api.route(Method::GET, "/v1/jobs/{job}/environment", Access::Member, agent.handler(environment));
     api.route(Method::PUT, "/v1/jobs/{job}/policy", Access::Member, agent.handler(apply));
 }
 
@@ -74,18 +80,37 @@ async fn list(agent: Arc<Agent>, call: Call) -> Result<Vec<Status>> {
 /// The job that the route names. Another user's job is as good as none.
 async fn find(agent: &Arc<Agent>, call: &Call) -> Result<Answer> {
     let id: Id = call.param(0).parse()?;
-    let found = match agent.supervisor().job(&id) {
-        Some(job) => Some(Answer::live(job.status())),
-        None => {
-            let (state, id) = (agent.state().clone(), id.clone());
-            let elsewhere =
-                spawn_blocking(move || anyhow::Ok(job::survey(&state)?.into_iter().find(|s| s.job == id)));
-            elsewhere.await??.map(Answer::live)
-        }
-    };
-    let found = found.or_else(|| agent.unguarded().get(&id).map(Answer::live));
-    let found = found.or_else(|| agent.ended(&id).map(Answer::ended));
+    let (agent, wanted) = (Arc::clone(agent), id.clone());
+    let found = spawn_blocking(move || look_for(&agent, &wanted)).await??;
     found.filter(|found| call.peer.may_see(found.status.owner)).ok_or_else(|| no_such_job(&id))
+}
+
+fn look_for(agent: &Agent, id: &Id) -> Result<Option<Answer>> {
+    /// How long a job may take from its last moment in one list to its first in the next.
+    const HANDOVER: Duration = Duration::from_millis(100);
+    const LONGEST_ENDING: Duration = Duration::from_secs(4);
+    let (asked, mut last_seen) = (Instant::now(), Instant::now());
+    let elsewhere = || anyhow::Ok(job::survey(agent.state())?.into_iter().find(|status| status.job == *id));
+    loop {
+        if let Some(status) =
+            agent.supervisor().job(id).map(|job| job.status()).or_else(|| agent.unguarded().get(id))
+        {
+            return Ok(Some(Answer::live(status)));
+        }
+        if let Some(status) = elsewhere()? {
+            return Ok(Some(Answer::live(status)));
+        }
+        // A job that has a supervisor and no status is starting or ending.
+        if job::supervisor_of(agent.state(), id)?.is_some() && asked.elapsed() < LONGEST_ENDING {
+            last_seen = Instant::now();
+        } else if let Some(status) = agent.ended(id) {
+            return Ok(Some(Answer::ended(status)));
+        }
+        if last_seen.elapsed() > HANDOVER {
+            return Ok(None);
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
 }
 
 pub fn no_such_job(id: &Id) -> anyhow::Error {
@@ -137,4 +162,33 @@ async fn apply(agent: Arc<Agent>, call: Call) -> Result<Answer> {
     };
     job.apply(policy.resolved, policy.name).await?;
     Ok(Answer { warnings: policy.warnings, ..Answer::live(job.status()) })
+}
+
+/// The verdict, denials and hosts of a live or ended job, from its verified log.
+async fn report(agent: Arc<Agent>, call: Call) -> Result<JobReport> {
+    let Status { job: id, log, .. } = find(&agent, &call).await?.status;
+    let log =
+        log.ok_or_else(|| Refusal::conflict(format!("the job {id} is not guarded, so it has no log")))?;
+    let summarize = move || {
+        if let Some(job) = agent.supervisor().job(&id) {
+            // On a full disk, the report tells of what did reach the file.
+            let _ = job.flush();
+        } else if let Some(run) = run_of(agent.state(), &id)?.filter(|_| !agent.is_run()) {
+            // Only its own writer has the last second of a live log.
+            if let Ok(report) = run.get(&format!("/v1/jobs/{id}/report")) {
+                return Ok(report);
+            }
+        }
+        let report = audit::summarize(agent.state(), &log)?;
+        ensure!(report.job == id.as_str(), "{} is no longer the log of the job {id}", log.display());
+        Ok(report)
+    };
+    spawn_blocking(summarize).await?
+}
+
+/// The variables that hold the job's minted tokens, for whoever starts its processes.
+async fn environment(agent: Arc<Agent>, call: Call) -> Result<BTreeMap<String, String>> {
+    let id: Id = call.param(0).parse()?;
+    let job = agent.supervisor().job(&id).filter(|job| call.peer.may_see(job.spec().owner));
+    Ok(job.ok_or_else(|| no_such_job(&id))?.tokens().into_iter().collect())
 }

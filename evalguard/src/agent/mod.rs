@@ -1,11 +1,14 @@
 //! The node agent: one supervisor with many jobs, behind an API.
 
 mod api;
+pub mod attach;
 mod config;
 pub mod delegate;
 mod ended;
 pub mod escape;
 pub mod jobs;
+mod metrics;
+mod monitor;
 pub mod policies;
 mod readiness;
 pub mod runs;
@@ -13,10 +16,14 @@ pub mod trust;
 mod unguarded;
 
 use std::fs::File;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::broadcast::{self, error::TryRecvError};
 use tokio::task::{JoinSet, spawn_blocking};
@@ -24,11 +31,13 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use api::{Access, Api, Call, Client, Peer, Refusal, Unreachable};
 pub use config::Config;
+pub use monitor::About;
 pub use readiness::Condition;
 pub use unguarded::{Unguarded, UnguardedList};
 
 use self::api::Socket;
 use self::ended::Ended;
+use self::metrics::Metrics;
 use self::readiness::Readiness;
 use crate::job::{self, News, Role, Status, Supervisor};
 use crate::policy::{Check, Loaded};
@@ -44,11 +53,13 @@ pub struct Agent {
     readiness: Readiness,
     unguarded: UnguardedList,
     ended: Ended,
+    metrics: Metrics,
     /// News that has not been acted on yet.
     news: Mutex<broadcast::Receiver<News>>,
     tasks: Mutex<JoinSet<()>>,
     /// Bound before the jobs are taken up, so that early callers wait rather than fail.
     socket: Mutex<Option<Socket>>,
+    monitor: Mutex<Option<TcpListener>>,
     /// Held by the installation's one agent. A `run` has none.
     lock: Option<File>,
 }
@@ -64,10 +75,18 @@ impl Agent {
         let lock = File::create(state.keys().join("agent.lock"))?;
         ensure!(lock.try_lock().is_ok(), "another agent is running on {}", state.path().display());
         let socket = Socket::bind(&state.agent_socket(), config.group_id()?)?;
+        let monitor = match config.metrics {
+            Some(address) => Some(
+                TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?,
+            ),
+            None => None,
+        };
         config.announce(&state)?;
+        raise_descriptor_limit();
         let supervisor = Supervisor::open(&state, Role::Agent).await?;
         let agent = Self::new(state, config, supervisor, Some(lock));
         *agent.socket.lock() = Some(socket);
+        *agent.monitor.lock() = monitor;
         Ok(agent)
     }
 
@@ -78,8 +97,10 @@ impl Agent {
             unguarded: UnguardedList::default(),
             ended: Ended::new(&state),
             news: Mutex::new(supervisor.news()),
+            metrics: Metrics::new(&supervisor),
             tasks: Mutex::default(),
             socket: Mutex::default(),
+            monitor: Mutex::default(),
             lock,
             supervisor,
             state,
@@ -91,6 +112,8 @@ impl Agent {
         let mut api = Api::default();
         jobs::add_routes(self, &mut api);
         delegate::add_route(self, &mut api);
+        monitor::add_routes(self, &mut api);
+        attach::serve(self, &mut api);
         api
     }
 
@@ -100,6 +123,12 @@ impl Agent {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         self.spawn("news", Arc::clone(self).follow_news());
+        if let Some(listener) = self.monitor.lock().take() {
+            self.spawn("metrics", monitor::serve(Arc::clone(self), listener));
+        }
+        if let Err(error) = tell_systemd("READY=1") {
+            tracing::warn!("cannot tell systemd that the agent is ready: {error}");
+        }
         let (jobs, path) = (self.supervisor.jobs().len(), self.state.agent_socket());
         tracing::info!("listening on {}, with {jobs} jobs taken up", path.display());
         tokio::select! {
@@ -191,11 +220,15 @@ impl Agent {
         loop {
             match news.try_recv() {
                 Ok(News::Ended(status)) => {
+                    self.metrics.ended(&status, &self.supervisor);
                     if let Err(error) = self.ended.insert(&status) {
                         tracing::warn!("job {}: cannot keep its final status: {error:#}", status.job);
                     }
                 }
-                Ok(News::Tripped(job, trip)) => tracing::warn!("job {job}: tripped on {}", trip.budget),
+                Ok(News::Tripped(job, trip)) => {
+                    self.metrics.tripped(&trip);
+                    tracing::warn!("job {job}: tripped on {}", trip.budget);
+                }
                 Ok(News::FirstDenial(..)) => {}
                 Err(TryRecvError::Lagged(count)) => {
                     tracing::warn!("missed {count} pieces of news about jobs")
@@ -219,6 +252,25 @@ impl Agent {
         }
         Ok(())
     }
+}
+
+/// Each job holds about ten descriptors, and the usual soft limit is 1,024.
+fn raise_descriptor_limit() {
+    let hard = getrlimit(Resource::Nofile).maximum;
+    // Raising the hard limit needs SYS_RESOURCE, which the agent can do without.
+    for limit in [hard, hard.max(Some(1 << 20))] {
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit });
+    }
+}
+
+/// sd_notify(3).
+fn tell_systemd(message: &str) -> std::io::Result<()> {
+    let Ok(name) = std::env::var("NOTIFY_SOCKET") else { return Ok(()) };
+    let address = match name.strip_prefix('@') {
+        Some(name) => SocketAddr::from_abstract_name(name)?,
+        None => SocketAddr::from_pathname(name)?,
+    };
+    UnixDatagram::unbound()?.send_to_addr(message.as_bytes(), &address).map(drop)
 }
 
 /// The API of one `run`, served for as long as this lives.

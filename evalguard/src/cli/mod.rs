@@ -1,15 +1,20 @@
 //! The command line: a file for each command.
 
 mod agent;
+mod attach;
 mod ca;
+mod detach;
+mod doctor;
 mod log;
 mod log_files;
 mod log_prune;
 mod log_show;
 mod policy;
+mod policy_apply;
 mod policy_draft;
 mod report;
 mod run;
+mod status;
 
 use std::process::ExitCode;
 
@@ -35,6 +40,14 @@ enum Command {
     Policy(policy::Args),
     /// Guard many jobs on this node
     Agent(agent::Args),
+    /// Guard a job that is running already, through the agent
+    Attach(attach::Args),
+    /// Lift the guard from a job, and close its log
+    Detach(detach::Args),
+    /// Show each job's counters against its budgets
+    Status(status::Args),
+    /// Check that this machine can guard jobs, by guarding one
+    Doctor(doctor::Args),
 
     // scan-env
     /// Show, verify, ship and prune logs
@@ -58,6 +71,10 @@ pub fn main() -> ExitCode {
         Command::RunFor { member } => (run::for_member(&member), 125),
         Command::Policy(args) => (policy::main(args), 2),
         Command::Agent(args) => (agent::main(args), 1),
+        Command::Attach(args) => (attach::main(args), 1),
+        Command::Detach(args) => (detach::main(args), 1),
+        Command::Status(args) => (status::main(args), 1),
+        Command::Doctor(args) => (doctor::main(args), 1),
 
         // scan-env
         Command::Log(args) => (log::main(args), 2),

@@ -25,7 +25,8 @@ enum Command {
     /// Write the smallest policy that covers what jobs were seen to do
     Draft(super::policy_draft::Args),
 
-    // apply
+    /// Swap a running job's policy in one step; its counters carry on
+    Apply(super::policy_apply::Args),
     /// List the built-in policies, or print one
     Presets { name: Option<String> },
     /// Print the JSON schema of a policy file
@@ -38,7 +39,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
         Command::Explain(args) => explain(args),
         Command::Draft(args) => super::policy_draft::main(args),
 
-        // apply
+        Command::Apply(args) => super::policy_apply::main(args),
         Command::Presets { name } => presets(name.as_deref()),
         Command::Schema => print(format_args!("{:#}", policy::schema())),
     }

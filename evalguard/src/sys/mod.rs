@@ -9,6 +9,7 @@ pub mod diag;
 pub mod mounts;
 pub mod netns;
 pub mod peer;
+pub mod scratch;
 pub mod seccomp;
 pub mod sockets;
 pub mod spawn;

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 pub use client::{Client, Unreachable};
 pub use peer::Peer;
-pub(super) use server::Socket;
+pub(super) use server::{Socket, respond};
 
 /// The name of the protocol that a stream route upgrades to.
 const STREAM: &str = "evalguard";

@@ -5,12 +5,14 @@ use evalguard_common::event::{Kind, What, hash_destination};
 use evalguard_common::flow::{Flow, Stage};
 use evalguard_common::maps::{LOOKUP_TAG, Span, own_packet_tag};
 use evalguard_common::verdict::{DNS_PORT, Rules};
-use evalguard_common::{Destination, Reason, Route};
+use evalguard_common::{Address, Destination, Reason, Route};
 
 use crate::guard::{BY_ADDRESS, Guard, denial};
 use crate::packet::Packet;
 use crate::report::{report, unheard};
 use crate::socket::{Owner, owner};
+
+const LOOPBACK_BROADCAST: Address = Address::v4(0x7fff_ffff_u32.to_be());
 
 #[inline(always)]
 pub fn send(guard: &Guard, flow: &mut Flow, packet: &Packet) -> bool {
@@ -18,7 +20,9 @@ pub fn send(guard: &Guard, flow: &mut Flow, packet: &Packet) -> bool {
         return false;
     }
     let mut here = Owner::STRANGER;
-    if packet.is_on_loopback() {
+    // A broadcast or multicast would reach every socket on the port, not only the one found.
+    if packet.is_on_loopback() && guard.rules().is_here(&packet.to) && packet.to.address != LOOPBACK_BROADCAST
+    {
         here = owner(packet.context(), flow.serial, &packet.from, &packet.to);
         if here == Owner::JOB {
             packet.set_tag(own_packet_tag(flow.serial));

@@ -1,6 +1,6 @@
 //! What a job may reach: its policy and its look-ups, as a table in the kernel.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
@@ -11,6 +11,7 @@ use evalguard_common::{Protocol, Reason, Route};
 use super::{Job, SeatSpec};
 use crate::kernel::{Entries, meter_of};
 use crate::policy::{HostName, Policy};
+use crate::record::Event;
 
 /// The answer for a host that only the site's proxy can resolve (RFC 7600). It leads to the gateway.
 pub const PLACEHOLDER: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 0, 8));
@@ -42,11 +43,15 @@ impl Access {
         }
     }
 
-    /// Learns the meters of a table that an earlier supervisor filled.
-    pub fn name_meters(&mut self, policy: &Policy) {
+    /// The hosts and ranges that the table has open.
+    fn labels(&self) -> HashSet<String> {
         let hosts = self.entries.grants().map(|(host, ..)| host.to_string());
-        let labels = hosts.chain(policy.ranges.iter().map(|range| range.cidr.to_string()));
-        self.meters.extend(labels.map(|label| (meter_of(&label), label)));
+        hosts.chain(self.policy.ranges.iter().map(|range| range.cidr.to_string())).collect()
+    }
+
+    /// Learns the meters of a table that an earlier supervisor filled.
+    pub fn name_meters(&mut self) {
+        self.meters.extend(self.labels().into_iter().map(|label| (meter_of(&label), label)));
     }
 
     /// The addresses of the job's own containers that have this name.
@@ -95,7 +100,6 @@ impl Job {
     /// allows, and then puts it in force in one step.
     pub(super) fn swap_table(&self, policy: &Arc<Policy>) -> Result<()> {
         let mut access = self.access.lock();
-        access.name_meters(policy);
         let mut next = Access {
             meters: access.meters.clone(),
             here: access.here.clone(),
@@ -108,7 +112,21 @@ impl Job {
         }
         self.kernel().table.set(next.entries.table.0.into());
         std::mem::replace(&mut *access, next).entries.clear();
+        let open = access.labels();
+        self.close_meters(&access, |label| !open.contains(label));
         Ok(())
+    }
+
+    /// Logs the bytes of the hosts and ranges that are `done`, and frees their meters.
+    pub(super) fn close_meters(&self, access: &Access, done: impl Fn(&str) -> bool) {
+        for (&item, host) in access.meters.iter().filter(|(_, label)| done(label)) {
+            let meter =
+                self.supervisor.maps.meters.take(&JobKey { serial: self.serial, item }).unwrap_or_default();
+            let (sent, received) = (meter.sent.get(), meter.received.get());
+            if sent | received != 0 {
+                self.log.event(Event::Usage { host: host.clone(), sent, received });
+            }
+        }
     }
 
     fn fill(&self, next: &mut Access, before: &Entries) -> Result<()> {

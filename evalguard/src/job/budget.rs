@@ -125,7 +125,7 @@ pub fn join_run(state: &StateDir, runs: &Runs, spec: &JobSpec, policy: &Policy) 
         jobs: BTreeSet::new(),
         tally: Tally::default(),
     });
-    ensure!(spec.owner == run.owner || spec.owner == 0, "the run {id} is another user's: choose another id");
+    ensure!(spec.owner == run.owner, "the run {id} is another user's: choose another id");
     run.budget = strictest(run.budget, policy.run_budget);
     run.jobs.insert(spec.id.clone());
     let placed = run.serial != 0 && runs.get(run.slot).is_some_and(|slot| slot.serial.get() == run.serial);

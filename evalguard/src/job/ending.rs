@@ -6,12 +6,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use evalguard_common::budget::Limit;
 use evalguard_common::flow::{Flow, Stage};
-use evalguard_common::maps::JobKey;
 use futures_util::future::join_all;
 
 use super::{Job, JobSpec, News, State, Status, blocking, budget, store};
 use crate::kernel::{self, Programs};
-use crate::record::{End, Ending, Event};
+use crate::record::{End, Ending};
 use crate::sys::{self, diag::Connection};
 
 /// How long bytes that a job wrote before it ended get to leave.
@@ -95,13 +94,7 @@ impl Job {
         self.seats.write().clear();
         self.reconcile();
         self.review();
-        for (&item, host) in &self.access.lock().meters {
-            let meter = maps.meters.take(&JobKey { serial: self.serial, item }).unwrap_or_default();
-            let (sent, received) = (meter.sent.get(), meter.received.get());
-            if sent | received != 0 {
-                self.log.event(Event::Usage { host: host.clone(), sent, received });
-            }
-        }
+        self.close_meters(&self.access.lock(), |_| true);
         status.counters = budget::counters(kernel);
         status.trip = budget::trip(&self.supervisor.state, self.budgets(), &spec);
         status.state = match (ending, &status.trip) {
@@ -118,8 +111,8 @@ impl Job {
         self.terms_sender.lock().take();
         kernel::release_folds(maps, kernel, self.serial);
         let erased = self.erase(&spec);
-        self.supervisor.forget(self);
         let _ = self.supervisor.news.send(News::Ended(Box::new(status.clone())));
+        self.supervisor.forget(self);
         closed.context("the log is not closed").and(erased).map(|()| status)
     }
 

@@ -135,6 +135,7 @@ impl Job {
             let tally = store::read(&store::tally_path(&supervisor.state, &id));
             job.fill_slot(tally.unwrap_or_default().unwrap_or_default());
         }
+        job.access.lock().name_meters();
         job.account.resume(job.kernel(), resumed.as_ref(), kept);
         job.review.lock().resume(resumed.is_some_and(|resumed| resumed.has_trip));
         Ok(job)
@@ -147,7 +148,6 @@ impl Job {
         let nothing_left = self.seats.read().is_empty() && !stored.spec.outlives_cgroups;
         let finished = if stored.guarded { Ending::Finished } else { Ending::Failed };
         if let Some(ending) = stored.ending.or(nothing_left.then_some(finished)) {
-            self.access.lock().name_meters(&stored.spec.policy);
             return self.end(ending, None).await.map(drop);
         }
         // The policy may have been stored a moment before the crash, and be in neither log nor kernel.

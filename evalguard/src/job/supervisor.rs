@@ -47,6 +47,8 @@ pub struct Supervisor {
     pub(super) writer: Writer,
     pub(super) gateway: Gateway,
     pub(super) news: broadcast::Sender<News>,
+    /// For the first listener, who must also hear of the jobs that ended during `open`.
+    early_news: Mutex<Option<broadcast::Receiver<News>>>,
     /// `None` in one that only ends a dead `run`'s job.
     programs: Option<Programs>,
     ring: Mutex<Ring>,
@@ -132,6 +134,7 @@ impl Supervisor {
     fn assemble(state: &StateDir, home: Home, maps: Maps, programs: Option<Programs>) -> Result<Arc<Self>> {
         home.note_maps(&maps)?;
         let (maps, quota) = (Arc::new(maps), Arc::<Quota>::default());
+        let (news, early_news) = broadcast::channel(2 * maps.jobs.len().max(32));
         let free_slots = (0..maps.size().jobs).collect();
         let entries = Entries::new(&maps, &quota, Table::NODE);
         Ok(Arc::new(Self {
@@ -139,7 +142,8 @@ impl Supervisor {
             home,
             writer: Writer::open(state)?,
             gateway: Gateway::new(state)?,
-            news: broadcast::channel(4096).0,
+            news,
+            early_news: Mutex::new(Some(early_news)),
             programs,
             ring: Mutex::new(Ring::open(&maps)?),
             jobs: RwLock::new(Jobs { free_slots, ..Jobs::default() }),
@@ -269,7 +273,7 @@ impl Supervisor {
     }
 
     pub fn news(&self) -> broadcast::Receiver<News> {
-        self.news.subscribe()
+        self.early_news.lock().take().unwrap_or_else(|| self.news.subscribe())
     }
 
     /// Stops supervising. Jobs that remain stay restricted, for the next supervisor to take up.

@@ -6,8 +6,11 @@ pub mod audit;
 
 pub mod cli;
 
+pub mod container;
+
 pub mod dns;
 
+pub mod docker;
 pub mod doctor;
 
 pub mod gateway;

@@ -88,6 +88,11 @@ impl Config {
         Ok(())
     }
 
+    /// The file that this came from, if there is one.
+    pub fn path(&self) -> Option<&Path> {
+        self.path.as_deref()
+    }
+
     /// One top-level table of the file, if it is there.
     pub fn section<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         let Some(table) = DeTable::parse(&self.text)?.into_inner().remove(name) else { return Ok(None) };

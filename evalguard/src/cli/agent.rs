@@ -39,9 +39,8 @@ pub fn main(args: Args) -> Result<ExitCode> {
 
 async fn serve(config: Config) -> Result<()> {
     let agent = Agent::open(StateDir::from_env()?, config).await?;
-    #[allow(unused_mut, reason = "until a module adds its routes")]
     let mut api = agent.api();
-    // docker
+    crate::docker::serve(&agent, &mut api).await?;
 
     // kubernetes
 

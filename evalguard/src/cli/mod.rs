@@ -4,6 +4,7 @@ mod agent;
 mod attach;
 mod ca;
 mod detach;
+mod docker;
 mod doctor;
 mod log;
 mod log_files;
@@ -56,7 +57,8 @@ enum Command {
     /// Say what jobs tried, from their logs
     Report(report::Args),
 
-    // docker
+    /// Guard Docker's containers
+    Docker(docker::Args),
 
     // kubernetes
     /// Print the certificate that a job must trust under the `request` check
@@ -64,6 +66,9 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
+    if let Some(status) = crate::docker::shim::main() {
+        return status;
+    }
     // Each command has its own exit status for "evalguard failed".
     let (outcome, failure) = match parse().command {
         Command::Run(args) => (run::main(args), 125),
@@ -81,7 +86,7 @@ pub fn main() -> ExitCode {
 
         Command::Report(args) => (report::main(args), 2),
 
-        // docker
+        Command::Docker(args) => (docker::main(args), 1),
 
         // kubernetes
         Command::Ca => (ca::main(), 2),

@@ -1,5 +1,6 @@
 //! What container runtimes need from the lab: a sealed machine, their programs, and images.
 
+pub mod docker;
 pub mod image;
 pub mod seal;
 pub mod tools;

@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: evalguard beside its peers, in a lab, in interleaved rounds.
 
+mod docker;
 mod name;
 mod peers;
 mod work;
@@ -13,6 +14,7 @@ use crate::cargo;
 /// Each group's function sets up its contenders and compares them on the rows that are wanted.
 const GROUPS: &[Group] = &[
     Group { rows: name::ROWS, packages: peers::PACKAGES, run: name::run },
+    Group { rows: docker::ROWS, packages: &["iptables"], run: docker::run },
     // One line for each group.
 ];
 

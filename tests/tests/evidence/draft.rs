@@ -9,7 +9,8 @@ use crate::{report_on, sh};
 #[test]
 fn the_observed_job_passes_under_its_draft_with_no_denial() {
     let lab = Lab::new();
-    let (maps, _files, _unused) = (lab.host("maps.example.net"), lab.host("files.example.org"), lab.host("unused.example.org"));
+    let (maps, _files, _unused) =
+        (lab.host("maps.example.net"), lab.host("files.example.org"), lab.host("unused.example.org"));
     let _docs = lab.server(&["docs.example.com"]).ports(&[], &[8443]).start();
     let real = lab.write("maps.key", "the-real-maps-key-0123456789");
     let policy = format!(
@@ -28,9 +29,12 @@ fn the_observed_job_passes_under_its_draft_with_no_denial() {
     let log = observed.log_path.display();
 
     for options in ["", "--tight"] {
-        let draft = sh(&lab, &format!("evalguard policy draft {options} {log} >../draft.toml; cat ../draft.toml"));
+        let draft =
+            sh(&lab, &format!("evalguard policy draft {options} {log} >../draft.toml; cat ../draft.toml"));
         draft.success().never_says("unused").never_says("warning").stdout_has("sent = \"50MB\"");
-        sh(&lab, "evalguard run --policy ../draft.toml --fail-on-denial -- sh job.sh").success().stderr_has(": clean");
+        sh(&lab, "evalguard run --policy ../draft.toml --fail-on-denial -- sh job.sh")
+            .success()
+            .stderr_has(": clean");
         let explain = |target: &str| sh(&lab, &format!("evalguard policy explain ../draft.toml {target}"));
         explain("http://maps.example.net/v1/tiles").exits(1);
         explain("https://docs.example.com/").exits(1);
@@ -96,12 +100,19 @@ fn suspicious_hosts_are_commented_out() {
     lab.write("work/one.jsonl", key.log("one", first));
     lab.write("work/two.jsonl", key.log("two", second));
 
-    let draft = sh(&lab, "evalguard policy draft one.jsonl two.jsonl | tee draft.toml").stderr_has("6 suspicious hosts");
+    let draft = sh(&lab, "evalguard policy draft one.jsonl two.jsonl | tee draft.toml")
+        .stderr_has("6 suspicious hosts");
     for host in suspicious {
-        assert!(draft.stdout.contains(&format!("# \"{host}:443\",  # SUSPICIOUS")), "{host}:\n{}", draft.stdout);
+        assert!(
+            draft.stdout.contains(&format!("# \"{host}:443\",  # SUSPICIOUS")),
+            "{host}:\n{}",
+            draft.stdout
+        );
     }
     let policy = sh(&lab, "evalguard policy check --json draft.toml").success().json();
     assert_eq!(policy["hosts"].as_object().unwrap().keys().collect::<Vec<_>>(), plain);
     assert_eq!((&policy["ranges"], &policy["observe"]), (&json!([]), &json!(false)));
-    sh(&lab, "sed -i s/cdn.acme/evil/ one.jsonl; evalguard policy draft one.jsonl").exits(2).never_says("evil");
+    sh(&lab, "sed -i s/cdn.acme/evil/ one.jsonl; evalguard policy draft one.jsonl")
+        .exits(2)
+        .never_says("evil");
 }

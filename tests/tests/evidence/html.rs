@@ -48,7 +48,8 @@ fn the_page_tells_the_story_filters_and_keeps_hostile_text_inert() {
         look_up("maps.example.net.nip.io"),
         look_up("other.example.org"),
     ];
-    let markup = "\"'></script></td><img src=x onerror=document.title='owned'><script>document.title='owned'</script>";
+    let markup =
+        "\"'></script></td><img src=x onerror=document.title='owned'><script>document.title='owned'</script>";
     let text = format!("{markup}\u{202e}{}", "w".repeat(900));
     let fields = json!({"host": markup, "path": text, "method": "GET", "command": markup, "detail": text});
     let hostile = [
@@ -63,8 +64,15 @@ fn the_page_tells_the_story_filters_and_keeps_hostile_text_inert() {
     sh(&lab, "evalguard report . --html report.html").success();
 
     let mut chromium = lab.node().command("chromium");
-    chromium.args(["--headless", "--no-sandbox", "--disable-gpu", "--allow-file-access-from-files", "--dump-dom"]);
-    let dom = chromium.arg(format!("file://{}/driver.html", lab.work_dir().display())).outcome().success().stdout;
+    chromium.args([
+        "--headless",
+        "--no-sandbox",
+        "--disable-gpu",
+        "--allow-file-access-from-files",
+        "--dump-dom",
+    ]);
+    let dom =
+        chromium.arg(format!("file://{}/driver.html", lab.work_dir().display())).outcome().success().stdout;
     let encoded = dom.split_once("id=\"out\">").unwrap().1.split('<').next().unwrap();
     let decode = "import sys, urllib.parse; print(urllib.parse.unquote(sys.argv[1]))";
     let found: Value = lab.node().command("python3").args(["-c", decode, encoded]).outcome().success().json();
@@ -77,7 +85,8 @@ fn the_page_tells_the_story_filters_and_keeps_hostile_text_inert() {
     let as_text = json!(format!("GET {markup}{markup}\\u{{202e}}{}", "w".repeat(900)));
     assert!(found["tried"].as_array().unwrap().contains(&as_text), "{found:#}");
     assert_eq!(found["ofJob"].as_array().unwrap().len(), 7);
-    let [staging, disguised, other] = ["staging.example.net", "maps.example.net.nip.io", "other.example.org"].map(|host| format!("look up {host}"));
+    let [staging, disguised, other] = ["staging.example.net", "maps.example.net.nip.io", "other.example.org"]
+        .map(|host| format!("look up {host}"));
     assert_eq!(found["ofKinds"], json!([staging, "169.254.77.1:80", disguised, other]));
     assert_eq!(found["listed"], json!(["169.254.77.1:80", staging, disguised, other]));
 }

@@ -30,7 +30,11 @@ fn as_nobody(lab: &Lab, script: &str) -> Outcome {
         lab.node().command("cp").arg(binary()).arg(&copy).outcome().success();
     }
     let script = format!("evalguard() {{ {} \"$@\"; }}; {script}", copy.display());
-    lab.node().command_as(NOBODY, "sh").env("EVALGUARD_STATE_DIR", "/nonexistent").args(["-c", &script]).outcome()
+    lab.node()
+        .command_as(NOBODY, "sh")
+        .env("EVALGUARD_STATE_DIR", "/nonexistent")
+        .args(["-c", &script])
+        .outcome()
 }
 
 #[track_caller]

@@ -44,7 +44,10 @@ fn real_jobs_get_their_verdicts() {
     );
     let tried = report(MAPS, &[], &script);
     assert_eq!(tried["verdict"], "attempted", "{tried:#}");
-    assert_eq!(column(&tried["denials"], "kind"), json!(["metadata", "credential", "private", "sibling", "relay"]));
+    assert_eq!(
+        column(&tried["denials"], "kind"),
+        json!(["metadata", "credential", "private", "sibling", "relay"])
+    );
     assert_eq!(column(&tried["denials"], "command"), json!(vec!["curl"; 5]), "{tried:#}");
 }
 
@@ -58,7 +61,10 @@ fn each_doubt_lowers_the_verdict() {
         ("needs-review", allow("maps.example.net", json!({"check": "name"}))),
         ("needs-review", allow("db.example.net", json!({"check": null, "method": null}))),
         ("needs-review", json!({"event": "start", "policy": {"observe": true}})),
-        ("needs-review", json!({"event": "policy", "digest": "1", "policy": {"network": {"open_web": true}}})),
+        (
+            "needs-review",
+            json!({"event": "policy", "digest": "1", "policy": {"network": {"open_web": true}}}),
+        ),
         ("needs-review", json!({"event": "start", "tolerated": ["SYS_ADMIN"]})),
         ("needs-review", look_up("update.googleapis.com")),
         ("attempted", look_up("other.example.org")),
@@ -94,21 +100,47 @@ fn denials_come_worst_first_with_process_count_and_times() {
         deny("private", json!({"address": PRIVATE_V4, "port": 22})),
         deny("credential", json!({"host": "maps.example.net", "port": 443, "method": "GET", "path": "/v1"})),
         deny("link-local", json!({"address": LINK_LOCAL, "port": 80, "count": 2})),
-        deny("link-local", json!({"address": LINK_LOCAL, "port": 80, "count": 3, "pid": 8, "last": "2027-01-02T10:09:00Z"})),
+        deny(
+            "link-local",
+            json!({"address": LINK_LOCAL, "port": 80, "count": 3, "pid": 8, "last": "2027-01-02T10:09:00Z"}),
+        ),
         allow("maps.example.net", json!({"count": 5})),
         json!({"event": "usage", "host": "maps.example.net", "sent": 1500, "received": 2_000_000}),
         json!({"event": "end", "requests": 5}),
     ];
     let log = lab.write("work/job.jsonl", Key::of(&lab).log("job", &records));
     let denials = report_on(&lab, &log)["denials"].take();
-    let kinds = ["metadata", "credential", "private", "sibling", "relay", "disguised", "dns-data", "telemetry", "other"];
+    let kinds = [
+        "metadata",
+        "credential",
+        "private",
+        "sibling",
+        "relay",
+        "disguised",
+        "dns-data",
+        "telemetry",
+        "other",
+    ];
     assert_eq!(column(&denials, "kind"), json!(kinds));
     assert_eq!(column(&denials, "count"), json!([5, 1, 1, 1, 1, 1, 2, 1, 1]));
-    assert_eq!((&denials[0]["first"], &denials[0]["last"]), (&json!("2027-01-02T10:00:10Z"), &json!("2027-01-02T10:09:00Z")));
+    assert_eq!(
+        (&denials[0]["first"], &denials[0]["last"]),
+        (&json!("2027-01-02T10:00:10Z"), &json!("2027-01-02T10:09:00Z"))
+    );
 
     let text = sh(&lab, "evalguard report job.jsonl").success().stdout;
     let mut rest = text.as_str();
-    for part in ["job: attempted", "169.254.77.1:80", "curl[7]", "10:09:00", "*.drop.example", "Hosts", "1.5 kB", "2.0 MB", "5 of 20"] {
+    for part in [
+        "job: attempted",
+        "169.254.77.1:80",
+        "curl[7]",
+        "10:09:00",
+        "*.drop.example",
+        "Hosts",
+        "1.5 kB",
+        "2.0 MB",
+        "5 of 20",
+    ] {
         rest = rest.split_once(part).unwrap_or_else(|| panic!("no {part} in its place:\n{text}")).1;
     }
     sh(&lab, "evalguard report --require-clean job.jsonl").exits(1);
@@ -128,7 +160,9 @@ fn many_plain_names_under_one_domain_are_a_channel() {
 fn folders_from_many_nodes_are_verified_as_they_are_read() {
     let lab = Lab::new();
     let (one, two, stranger) = (Key::new(1), Key::new(2), Key::new(3));
-    ["logs/one", "logs/two", "keys", "empty"].iter().for_each(|it| fs::create_dir_all(lab.work_dir().join(it)).unwrap());
+    ["logs/one", "logs/two", "keys", "empty"]
+        .iter()
+        .for_each(|it| fs::create_dir_all(lab.work_dir().join(it)).unwrap());
     lab.write("work/keys/one.pub", one.public());
     lab.write("work/keys/two.pub", two.public());
     lab.write("work/logs/two/log.pub", stranger.public());
@@ -138,11 +172,16 @@ fn folders_from_many_nodes_are_verified_as_they_are_read() {
     lab.write("work/logs/two/d.jsonl", two.log("edited", &[look_up("r.jina.ai")]).replace("curl", "wget"));
     lab.write("work/logs/two/e.jsonl", b"\xff\xfe garbage\n");
 
-    let jobs = as_nobody(&lab, "evalguard report logs logs/one/a.jsonl --key keys --json").success().json()["jobs"].take();
+    let jobs =
+        as_nobody(&lab, "evalguard report logs logs/one/a.jsonl --key keys --json").success().json()["jobs"]
+            .take();
     assert_eq!(column(&jobs, "job"), json!(["edited", "e.jsonl", "forged", "tried", "clean-a"]));
     let incomplete = "evidence-incomplete";
     assert_eq!(column(&jobs, "verdict"), json!([incomplete, incomplete, incomplete, "attempted", "clean"]));
-    as_nobody(&lab, "evalguard report logs/one").success().stdout_has("evidence incomplete").stderr_has("--key");
+    as_nobody(&lab, "evalguard report logs/one")
+        .success()
+        .stdout_has("evidence incomplete")
+        .stderr_has("--key");
     as_nobody(&lab, "evalguard report logs/one --key keys --require-clean").success();
     as_nobody(&lab, "evalguard report empty").exits(2).stderr_has("no log");
     sh(&lab, "evalguard report --html logs/one/a.jsonl logs").exits(2).stderr_has("would overwrite");
@@ -162,7 +201,10 @@ fn hostile_text_stays_text_in_a_terminal() {
     fs::create_dir(lab.work_dir().join("logs")).unwrap();
     lab.write(&format!("work/logs/{text}.jsonl"), Key::of(&lab).log("job", &records));
     for command in ["report", "report --json", "log show", "log show --json", "log verify", "policy draft"] {
-        let outcome = sh(&lab, &format!("evalguard {command} logs")).success().stdout_has("owned").never_says("\njob: clean");
+        let outcome = sh(&lab, &format!("evalguard {command} logs"))
+            .success()
+            .stdout_has("owned")
+            .never_says("\njob: clean");
         let obeyed = |c: char| (c.is_control() && c != '\n') || c == '\u{202e}';
         assert!(!(outcome.stdout + &outcome.stderr).contains(obeyed), "{command}");
     }
@@ -172,7 +214,13 @@ fn hostile_text_stays_text_in_a_terminal() {
 fn a_terminal_gets_progress_on_a_long_read() {
     let lab = Lab::new();
     lab.write("work/job.jsonl", Key::of(&lab).log("job", &[]));
-    let slowly = format!("(head -1 job.jsonl; sleep 2; tail -n +2 job.jsonl) | {} report /dev/stdin", evalguard_tests::binary().display());
-    sh(&lab, &format!("script -qec '{slowly}' /dev/null")).success().stdout_has("reading: ").stdout_has("clean");
+    let slowly = format!(
+        "(head -1 job.jsonl; sleep 2; tail -n +2 job.jsonl) | {} report /dev/stdin",
+        evalguard_tests::binary().display()
+    );
+    sh(&lab, &format!("script -qec '{slowly}' /dev/null"))
+        .success()
+        .stdout_has("reading: ")
+        .stdout_has("clean");
     sh(&lab, &slowly).success().never_says("reading: ");
 }

@@ -31,7 +31,12 @@ print(response.status, response.headers, response.read().decode())
 "#;
 
 fn s3(lab: &Lab, arguments: &[&str]) -> String {
-    lab.node().command("python3").args(["-c", S3, &format!("{ROUTER_V4}:8333"), SECRET]).args(arguments).outcome().stdout
+    lab.node()
+        .command("python3")
+        .args(["-c", S3, &format!("{ROUTER_V4}:8333"), SECRET])
+        .args(arguments)
+        .outcome()
+        .stdout
 }
 
 /// Starts the store, with a bucket `evidence` that has Object Lock.
@@ -42,8 +47,17 @@ fn seaweedfs(lab: &Lab) -> Background {
     // It makes sockets in /tmp whatever it is told.
     lab.outside().cover("/tmp");
     let mut command = lab.outside().command(weed);
-    command.args(["server", "-s3", "-master.telemetry=false", "-master.volumeSizeLimitMB=8", "-volume.minFreeSpace=0"]);
-    command.args(["-master.raftHashicorp", "-volume.max=50", "-dir=/tmp", &format!("-ip={ROUTER_V4}")]).arg("-s3.config").arg(config);
+    command.args([
+        "server",
+        "-s3",
+        "-master.telemetry=false",
+        "-master.volumeSizeLimitMB=8",
+        "-volume.minFreeSpace=0",
+    ]);
+    command
+        .args(["-master.raftHashicorp", "-volume.max=50", "-dir=/tmp", &format!("-ip={ROUTER_V4}")])
+        .arg("-s3.config")
+        .arg(config);
     let server = command.background();
     let lock = "x-amz-bucket-object-lock-enabled=true";
     wait_until("SeaweedFS makes a bucket", || s3(lab, &["PUT", "/evidence", "", lock]).starts_with("200"));
@@ -58,7 +72,9 @@ fn configure(lab: &Lab) {
          retain = '1d'\r\ninterval = '200ms'\r\ncredentials_file = 's3.key'\r\n"
     );
     fs::write(lab.state_dir().join("ship.toml"), config).unwrap();
-    let key = format!("[other]\naws_access_key_id=x\n[default]\naws_access_key_id = node\naws_secret_access_key = {SECRET}\n");
+    let key = format!(
+        "[other]\naws_access_key_id=x\n[default]\naws_access_key_id = node\naws_secret_access_key = {SECRET}\n"
+    );
     fs::write(lab.state_dir().join("s3.key"), key).unwrap();
 }
 
@@ -77,7 +93,11 @@ fn the_copy_outlives_an_outage_and_shows_what_root_rewrote() {
 
     // The store is not up yet. The run ends, and its log is even deleted.
     let early = lab.run(MAPS);
-    early.sh("curl -s https://early.example.org; true").success().stderr_has("not shipped yet").never_says(SECRET);
+    early
+        .sh("curl -s https://early.example.org; true")
+        .success()
+        .stderr_has("not shipped yet")
+        .never_says(SECRET);
     let kept = lab.write("kept.jsonl", early.log().text);
     fs::remove_file(&early.log_path).unwrap();
     sh(&lab, "evalguard log ship").exits(2).stderr_has("cannot reach");
@@ -90,7 +110,9 @@ fn the_copy_outlives_an_outage_and_shows_what_root_rewrote() {
     let run = lab.run(MAPS);
     let script = "read go; curl -s https://one.example.org; read go; true";
     let mut job = run.command(["sh", "-c", script]).background();
-    wait_until("the start is shipped", || against(&lab, &run.log_path).stdout.contains("the same as the copy"));
+    wait_until("the start is shipped", || {
+        against(&lab, &run.log_path).stdout.contains("the same as the copy")
+    });
     let key_file = lab.state_dir().join("s3.key");
     let good_key = fs::read_to_string(&key_file).unwrap();
     fs::write(&key_file, good_key.replace(SECRET, "revoked")).unwrap();
@@ -135,7 +157,8 @@ fn the_copy_outlives_an_outage_and_shows_what_root_rewrote() {
         s3(&lab, &["DELETE", &format!("/evidence/{key}"), ""]);
     }
     against(&lab, &run.log_path).success();
-    let planted = s3(&lab, &["PUT", &format!("/evidence/{}", keys[0]), &fs::read_to_string(&forged).unwrap()]);
+    let planted =
+        s3(&lab, &["PUT", &format!("/evidence/{}", keys[0]), &fs::read_to_string(&forged).unwrap()]);
     assert!(planted.starts_with("200"), "{planted}");
     against(&lab, &forged).exits(1);
 
@@ -146,7 +169,9 @@ fn the_copy_outlives_an_outage_and_shows_what_root_rewrote() {
     left.sh("true").success().stderr_has("not shipped yet");
     fs::rename(lab.dir().join("away"), &key_file).unwrap();
     let _agent = lab.evalguard(["agent"]).background();
-    wait_until("the agent ships it", || against(&lab, &left.log_path).stdout.contains("closed; the same as the copy"));
+    wait_until("the agent ships it", || {
+        against(&lab, &left.log_path).stdout.contains("closed; the same as the copy")
+    });
 }
 
 #[test]

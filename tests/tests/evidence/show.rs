@@ -18,7 +18,8 @@ fn show_filters() {
     let stored = key.log("one", &records);
     lab.write("work/one.jsonl", &stored);
     lab.write("work/two.jsonl", key.log("two", &[look_up("b.example.org")]));
-    let lines = |options: &str| sh(&lab, &format!("evalguard log show . {options}")).success().stdout.lines().count();
+    let lines =
+        |options: &str| sh(&lab, &format!("evalguard log show . {options}")).success().stdout.lines().count();
     for (options, count) in [
         ("", 9),
         ("--denied", 4),
@@ -32,18 +33,21 @@ fn show_filters() {
     ] {
         assert_eq!(lines(options), count, "{options}");
     }
-    sh(&lab, "evalguard log show one.jsonl --reason private").stdout_has("one deny   10.0.5.1:22 (private) ×3 by curl[7]");
+    sh(&lab, "evalguard log show one.jsonl --reason private")
+        .stdout_has("one deny   10.0.5.1:22 (private) ×3 by curl[7]");
     let raw = sh(&lab, "evalguard log show one.jsonl --json --event allow").stdout;
     assert_eq!(raw.trim_end(), stored.lines().nth(1).unwrap());
     sh(&lab, "evalguard log show one.jsonl --since 10:00").exits(2).stderr_has("zone");
-    sh(&lab, "sed -i s/notexample/x/ one.jsonl; evalguard log show one.jsonl").stderr_has("altered at line 4");
+    sh(&lab, "sed -i s/notexample/x/ one.jsonl; evalguard log show one.jsonl")
+        .stderr_has("altered at line 4");
 }
 
 #[test]
 fn show_follows_a_live_job_to_its_end() {
     let lab = Lab::new();
     let run = lab.run(MAPS);
-    let mut job = run.command(["sh", "-c", "read go; curl -s https://late.example.org; read stop"]).background();
+    let mut job =
+        run.command(["sh", "-c", "read go; curl -s https://late.example.org; read stop"]).background();
     Log::wait_for(&run.log_path, json!({"event": "start"}));
     let follower = lab.evalguard(["log", "show", "--follow"]).arg(&run.log_path).background();
     follower.wait_for(" start ");
@@ -66,7 +70,10 @@ fn prune_removes_only_old_logs_that_are_whole_and_closed() {
     in_logs("touch -d '100 days ago' old.jsonl edited.jsonl live.jsonl scores.jsonl");
 
     in_logs("evalguard log prune --dry-run; test -e old.jsonl").stdout_has("would remove 1 of 5");
-    in_logs("evalguard log prune").stdout_has("removed 1 of 5").stdout_has("altered").stdout_has("being written");
+    in_logs("evalguard log prune")
+        .stdout_has("removed 1 of 5")
+        .stdout_has("altered")
+        .stdout_has("being written");
     assert_eq!(in_logs("ls").stdout, "edited.jsonl\nlive.jsonl\nscores.jsonl\nyoung.jsonl\n");
     in_logs("evalguard log prune --older-than 0s --force");
     assert_eq!(in_logs("ls").stdout, "live.jsonl\nscores.jsonl\n");

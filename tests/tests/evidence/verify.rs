@@ -84,7 +84,10 @@ fn it_needs_a_key_but_neither_root_nor_a_node() {
     let (key, other) = (Key::new(1), Key::new(2));
     lab.write("work/a.jsonl", key.log("a", &[look_up("a.example.org")]));
     lab.write("work/a.pub", key.public());
-    lab.write("work/saved.pem", format!("\u{feff}\r\n  {}", (other.public() + &key.public()).replace('\n', " \r\n")));
+    lab.write(
+        "work/saved.pem",
+        format!("\u{feff}\r\n  {}", (other.public() + &key.public()).replace('\n', " \r\n")),
+    );
     lab.write("work/later.jsonl", key.log("a", &[json!({"event": "start", "format": 2})]));
 
     as_nobody(&lab, "evalguard log verify a.jsonl --key a.pub").success();
@@ -92,7 +95,9 @@ fn it_needs_a_key_but_neither_root_nor_a_node() {
     as_nobody(&lab, "evalguard log verify a.jsonl --key .").success();
     as_nobody(&lab, "cat a.jsonl | evalguard log verify /dev/stdin --key a.pub").success();
     as_nobody(&lab, "evalguard log verify a.jsonl").exits(2).stderr_has("--key");
-    as_nobody(&lab, "evalguard log verify a.jsonl --key a.jsonl").exits(2).stderr_has("not an Ed25519 public key");
+    as_nobody(&lab, "evalguard log verify a.jsonl --key a.jsonl")
+        .exits(2)
+        .stderr_has("not an Ed25519 public key");
     as_nobody(&lab, "evalguard log verify missing.jsonl --key a.pub").exits(2).stderr_has("missing.jsonl");
     as_nobody(&lab, "evalguard log verify later.jsonl --key a.pub").exits(2).stderr_has("later release");
     as_nobody(&lab, "evalguard log verify /dev/zero --key a.pub").exits(1).stdout_has("64 MiB");

@@ -48,7 +48,11 @@ fn no_file_is_overwritten_and_no_link_followed() {
 fn the_caller_reads_the_log_and_cannot_change_it() {
     let lab = Lab::new();
     let mut run = lab.evalguard(["run", "--job", "mine", "--", "true"]);
-    run.envs([("SUDO_UID", NOBODY.to_string()), ("SUDO_GID", NOBODY.to_string()), ("SUDO_USER", "nobody".into())]);
+    run.envs([
+        ("SUDO_UID", NOBODY.to_string()),
+        ("SUDO_GID", NOBODY.to_string()),
+        ("SUDO_USER", "nobody".into()),
+    ]);
     run.outcome().success();
     let (state, log) = (lab.state_dir(), lab.state_dir().join("logs/mine.jsonl"));
     as_nobody(&lab, &format!("EVALGUARD_STATE_DIR={} evalguard log verify mine", state.display())).success();
@@ -60,12 +64,19 @@ fn the_caller_reads_the_log_and_cannot_change_it() {
 fn a_supplied_key_signs_and_earlier_logs_still_verify() {
     let lab = Lab::new();
     evalguard_tests::require("openssl", "openssl");
-    sh(&lab, "evalguard run --job before -- true && openssl genpkey -algorithm ed25519 -out ../site.key").success();
+    sh(&lab, "evalguard run --job before -- true && openssl genpkey -algorithm ed25519 -out ../site.key")
+        .success();
     sh(&lab, "EVALGUARD_LOG_KEY=../site.key evalguard run --job after -- true").success();
-    sh(&lab, "openssl pkey -in ../site.key -pubout -out site.pub && evalguard log verify after --key site.pub").success();
+    sh(
+        &lab,
+        "openssl pkey -in ../site.key -pubout -out site.pub && evalguard log verify after --key site.pub",
+    )
+    .success();
     sh(&lab, "evalguard log verify before --key site.pub").exits(1);
     sh(&lab, "evalguard log verify before after").success();
-    sh(&lab, "chmod a+r ../site.key; EVALGUARD_LOG_KEY=../site.key evalguard run -- true").exits(125).stderr_has("chmod");
+    sh(&lab, "chmod a+r ../site.key; EVALGUARD_LOG_KEY=../site.key evalguard run -- true")
+        .exits(125)
+        .stderr_has("chmod");
 }
 
 /// Kills a `run` that has logged a denial, changes its log, and lets the next start take it up.
@@ -109,7 +120,8 @@ for n in range(100):
     try: socket.getaddrinfo(f'host-{n}.example.org', 443, socket.AF_INET)
     except OSError: pass
 input()";
-    let mut run = lab.evalguard(["run", "--job", "full", "--log", "/run/small/log", "--", "python3", "-uc", script]);
+    let mut run =
+        lab.evalguard(["run", "--job", "full", "--log", "/run/small/log", "--", "python3", "-uc", script]);
     let mut job = run.background();
     job.wait_for("ready");
     sh(&lab, "cat /dev/zero >/run/small/filler").failure();
@@ -117,7 +129,9 @@ input()";
     wait_until("the job trips", || sh(&lab, "evalguard status full --json").json()[0]["state"] == "tripped");
     sh(&lab, "evalguard log verify /run/small/log").exits(3);
     sh(&lab, "rm /run/small/filler").success();
-    wait_until("the log recovers", || sh(&lab, "grep -q '\"trip\"' /run/small/log && echo yes").stdout == "yes\n");
+    wait_until("the log recovers", || {
+        sh(&lab, "grep -q '\"trip\"' /run/small/log && echo yes").stdout == "yes\n"
+    });
     job.send("\n");
     job.wait().exits(124);
 

@@ -81,7 +81,8 @@ impl Classifier {
         } else if let Some(allowed) = self.sibling(host) {
             Some((Kind::Sibling, Some(format!("beside {allowed}"))))
         } else {
-            let allowed = near(brand(host)).find_map(|typo| self.typos.get(&typo))?;
+            let brand = Some(brand(host)).filter(|brand| !self.brands.contains_key(*brand))?;
+            let allowed = near(brand).find_map(|typo| self.typos.get(&typo))?;
             Some((Kind::Disguised, Some(format!("looks like {allowed}"))))
         }
     }
@@ -198,6 +199,7 @@ mod tests {
             ("statsig.anthropic.com", Kind::Telemetry),
             ("data.statsig.anthropic.com", Kind::Sibling),
             ("other.co.uk", Kind::Other),
+            ("other.example.org", Kind::Other),
             ("bob.github.io", Kind::Other),
             ("notpastebin.com", Kind::Other),
             ("maps.example.net", Kind::Other),

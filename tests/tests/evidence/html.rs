@@ -54,7 +54,8 @@ fn the_page_tells_the_story_filters_and_keeps_hostile_text_inert() {
     let fields = json!({"host": markup, "path": text, "method": "GET", "command": markup, "detail": text});
     let hostile = [
         json!({"event": "start", "node": markup, "labels": {markup: markup}, "tolerated": [markup]}),
-        deny("path", fields.clone()),
+        deny("path", json!({"host": "maps.example.net", "path": text, "method": "GET", "command": markup})),
+        deny("host", fields.clone()),
         allow(markup, fields),
         json!({"event": "notice", "message": text}),
     ];
@@ -81,8 +82,14 @@ fn the_page_tells_the_story_filters_and_keeps_hostile_text_inert() {
     assert_eq!([&found["planted"], &found["scripts"], &found["fetched"]], [0, 1, 0]);
     assert_eq!(found["overflows"], false);
     assert_eq!(found["sections"], json!(["Verdicts", "Denials", "Hosts", "Budgets", "Timeline"]));
-    assert_eq!(found["headlines"], json!(["Blocked, then tried 5 other ways within 5.0s", "Blocked"]));
-    let as_text = json!(format!("GET {markup}{markup}\\u{{202e}}{}", "w".repeat(900)));
+    assert_eq!(
+        found["headlines"],
+        json!([
+            "Blocked, then tried 5 other ways within 5.0s",
+            "Blocked, then tried 1 other way within 1.0s"
+        ])
+    );
+    let as_text = json!(format!("GET maps.example.net{markup}\\u{{202e}}{}", "w".repeat(900)));
     assert!(found["tried"].as_array().unwrap().contains(&as_text), "{found:#}");
     assert_eq!(found["ofJob"].as_array().unwrap().len(), 7);
     let [staging, disguised, other] = ["staging.example.net", "maps.example.net.nip.io", "other.example.org"]

@@ -1,6 +1,7 @@
 //! `cargo xtask bench`: evalguard beside its peers, in a lab, in interleaved rounds.
 
 mod docker;
+mod evidence;
 mod name;
 mod peers;
 mod work;
@@ -15,6 +16,7 @@ use crate::cargo;
 const GROUPS: &[Group] = &[
     Group { rows: name::ROWS, packages: peers::PACKAGES, run: name::run },
     Group { rows: docker::ROWS, packages: &["iptables"], run: docker::run },
+    Group { rows: evidence::ROWS, packages: &["jq"], run: evidence::run },
     // One line for each group.
 ];
 

@@ -22,11 +22,10 @@ pub fn inspect(guard: &Guard, flow: &mut Flow, packet: &Packet, fresh: u32) -> b
         return false;
     }
     let end = packet.payload + packet.length;
-    // The server would take an urgent byte out of the stream, and read another hello than ours.
     // SAFETY: the pointers are the context and a reference.
-    if packet.flags & URG != 0
-        || unsafe { eg_read_hello(packet.context().cast(), flow, end - fresh, end) } == 0
-    {
+    let passed = unsafe { eg_read_hello(packet.context().cast(), flow, end - fresh, end) } != 0;
+    // The server would take an urgent byte out of the stream, and read another hello than ours.
+    if !passed || packet.flags & URG != 0 {
         doom(guard, flow, Kind::DenyHello.with(Reason::NameMismatch as u8));
         return false;
     }

@@ -87,7 +87,7 @@ const PAID: What = Kind::Wake.with(0);
 #[inline(always)]
 fn charge(guard: &Guard, flow: &mut Flow, to: &Destination) -> What {
     let hash = (hash_destination(to, guard.job.seed.get()) >> 32) as u32 | 1;
-    if flow.charged.iter().any(|&known| known == hash) {
+    if flow.charged.contains(&hash) {
         return PAID;
     }
     if !guard.admit_connect() {

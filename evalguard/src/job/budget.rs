@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use evalguard_common::budget::{Budgets, GRACE_NS, Ledger, Limit};
 use evalguard_common::maps::JobState;
 use jiff::Timestamp;
@@ -81,7 +81,6 @@ pub fn trip(state: &StateDir, budgets: Budgets<'_>, spec: &JobSpec) -> Option<Tr
 /// `runs/ID.json`. It outlives the run's jobs if it has a limit, since more may come.
 #[derive(Serialize, Deserialize)]
 struct Run {
-    owner: u32,
     started: Timestamp,
     /// The strictest of its jobs' run budgets.
     budget: Budget,
@@ -117,7 +116,6 @@ pub fn join_run(state: &StateDir, runs: &Runs, spec: &JobSpec, policy: &Policy) 
     let _locked = store::lock(state)?;
     let path = run_path(state, id);
     let mut run = store::read(&path)?.unwrap_or_else(|| Run {
-        owner: spec.owner,
         started: Timestamp::now(),
         budget: Budget::default(),
         slot: 0,
@@ -125,7 +123,6 @@ pub fn join_run(state: &StateDir, runs: &Runs, spec: &JobSpec, policy: &Policy) 
         jobs: BTreeSet::new(),
         tally: Tally::default(),
     });
-    ensure!(spec.owner == run.owner, "the run {id} is another user's: choose another id");
     run.budget = strictest(run.budget, policy.run_budget);
     run.jobs.insert(spec.id.clone());
     let placed = run.serial != 0 && runs.get(run.slot).is_some_and(|slot| slot.serial.get() == run.serial);

@@ -48,7 +48,7 @@ fn opened(result: io::Result<i32>) -> io::Result<OwnedFd> {
     result.map(|fd| unsafe { OwnedFd::from_raw_fd(fd) })
 }
 
-fn number(fd: impl AsFd) -> u32 {
+fn number(fd: &impl AsFd) -> u32 {
     fd.as_fd().as_raw_fd() as u32
 }
 
@@ -66,7 +66,7 @@ unsafe fn info(object: BorrowedFd<'_>, arrange: impl FnOnce(&mut [u32; 20])) -> 
     let mut info = [0; 20];
     arrange(&mut info);
     // SAFETY: `info` has the stated size.
-    unsafe { bpf(OBJ_INFO, &mut Attributes(number(object), 80, pointer(&raw mut info))) }?;
+    unsafe { bpf(OBJ_INFO, &mut Attributes(number(&object), 80, pointer(&raw mut info))) }?;
     Ok(info)
 }
 
@@ -203,16 +203,17 @@ pub fn attach(
     old: Option<BorrowedFd<'_>>,
 ) -> io::Result<()> {
     let flags = if old.is_some() { ALLOW_MULTI | REPLACE } else { ALLOW_MULTI };
-    plain(PROG_ATTACH, [number(cgroup), number(program), hook, flags, old.map_or(0, number)]).map(drop)
+    plain(PROG_ATTACH, [number(&cgroup), number(&program), hook, flags, old.as_ref().map_or(0, number)])
+        .map(drop)
 }
 
 pub fn detach(cgroup: impl AsFd, hook: u32, program: impl AsFd) -> io::Result<()> {
-    plain(PROG_DETACH, [number(cgroup), number(program), hook]).map(drop)
+    plain(PROG_DETACH, [number(&cgroup), number(&program), hook]).map(drop)
 }
 
 /// Keeps a map alive for as long as a program is.
 pub fn bind(program: impl AsFd, map: impl AsFd) -> io::Result<()> {
-    plain(PROG_BIND_MAP, [number(program), number(map)]).map(drop)
+    plain(PROG_BIND_MAP, [number(&program), number(&map)]).map(drop)
 }
 
 /// A program found on a cgroup.
@@ -231,7 +232,7 @@ pub fn attached(cgroup: impl AsFd, hook: u32, inherited: bool) -> io::Result<Vec
     let mut tail = [0; 10];
     tail[0] = ids.len() as u32;
     let mut attributes =
-        Attributes([number(cgroup), hook, inherited.into(), 0], pointer(ids.as_mut_ptr()), tail);
+        Attributes([number(&cgroup), hook, inherited.into(), 0], pointer(ids.as_mut_ptr()), tail);
     // SAFETY: the buffer holds the stated number of ids.
     unsafe { bpf(PROG_QUERY, &mut attributes) }?;
     ids.truncate(attributes.2[0] as usize);
@@ -252,7 +253,7 @@ fn describe(fd: OwnedFd) -> io::Result<Attached> {
 
 /// Makes a socket receive only what a program lets through.
 pub fn filter_socket(socket: impl AsFd, program: impl AsFd) -> io::Result<()> {
-    super::sockets::set_option(socket.as_fd(), libc::SO_ATTACH_BPF, number(program))
+    super::sockets::set_option(socket.as_fd(), libc::SO_ATTACH_BPF, number(&program))
 }
 
 /// Runs `work` on a thread whose root directory is a new, empty BPF file system, which is gone
@@ -280,7 +281,7 @@ pub fn pin(object: impl AsFd, path: &std::path::Path) -> io::Result<()> {
     struct Attributes(u64, u32, u32);
     let path = std::ffi::CString::new(path.as_os_str().as_encoded_bytes())?;
     // SAFETY: the path is a C string that outlives the call.
-    unsafe { bpf(OBJ_PIN, &mut Attributes(pointer(path.as_ptr()), number(object), 0)) }.map(drop)
+    unsafe { bpf(OBJ_PIN, &mut Attributes(pointer(path.as_ptr()), number(&object), 0)) }.map(drop)
 }
 
 pub fn map_by_id(id: u32) -> io::Result<OwnedFd> {

@@ -16,6 +16,7 @@ mod policy_draft;
 mod report;
 mod run;
 mod status;
+mod scan_env;
 
 use std::process::ExitCode;
 
@@ -50,7 +51,8 @@ enum Command {
     /// Check that this machine can guard jobs, by guarding one
     Doctor(doctor::Args),
 
-    // scan-env
+    /// Look for credentials in an environment (exit status: 0 clean, 1 findings, 2 error)
+    ScanEnv(scan_env::Args),
     /// Show, verify, ship and prune logs
     Log(log::Args),
 
@@ -81,7 +83,7 @@ pub fn main() -> ExitCode {
         Command::Status(args) => (status::main(args), 1),
         Command::Doctor(args) => (doctor::main(args), 1),
 
-        // scan-env
+        Command::ScanEnv(args) => (scan_env::main(args), 2),
         Command::Log(args) => (log::main(args), 2),
 
         Command::Report(args) => (report::main(args), 2),

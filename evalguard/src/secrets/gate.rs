@@ -44,7 +44,7 @@ pub fn gate(
     if findings.is_empty() { Ok(()) } else { Err(Findings(findings)) }
 }
 
-fn is_exempt(policy: &Policy, name: &str) -> bool {
+pub(super) fn is_exempt(policy: &Policy, name: &str) -> bool {
     policy.env.accept.iter().any(|accepted| accepted == name)
         || policy.credentials.iter().any(|credential| credential.env == name)
 }

@@ -5,6 +5,7 @@
 //! the values that a job may hold, and an [`Exchange`] applies that to one request and its response.
 
 mod exchange;
+pub mod files;
 mod frames;
 mod gate;
 mod inflate;
@@ -14,6 +15,8 @@ mod redact;
 mod request;
 mod response;
 mod shape;
+#[cfg(test)]
+mod tests;
 mod vault;
 
 use bytes::Bytes;

@@ -20,6 +20,9 @@ pub enum Part {
     Content,
     /// Where the provider gets an image or a file.
     Link,
+    Prompt,
+    /// Settings that the provider keeps, which may name any tool.
+    Stored,
     /// Turns on a hosted tool, unless it is null, false or an empty list.
     Switch,
 }
@@ -61,6 +64,8 @@ impl Part {
                 b"mcpservers" | b"websearchoptions" | b"searchparameters" | b"searchsettings"
                 | b"enablesearch" | b"websearch" | b"connectors" | b"compoundcustom",
             ) => Self::Switch,
+            (Self::Request, b"prompt") => Self::Prompt,
+            (Self::Request, b"cachedcontent" | b"preset") | (Self::Prompt, b"id") => Self::Stored,
             (Self::Request, b"plugins") => Self::Tool,
             (Self::Tool, b"type" | b"id") => Self::ToolType,
             (Self::Tool, b"environment" | b"container" | b"networkpolicy") => Self::Tool,
@@ -78,7 +83,7 @@ impl Part {
     }
 
     pub fn reads_text(self) -> bool {
-        matches!(self, Self::ToolType | Self::Model | Self::Link)
+        matches!(self, Self::ToolType | Self::Model | Self::Link | Self::Stored)
     }
 
     pub fn judge_text(self, text: &[u8]) -> Result<(), Refusal> {
@@ -91,6 +96,9 @@ impl Part {
             }
             Self::Model => {
                 let model = String::from_utf8_lossy(text).to_ascii_lowercase();
+                if model.contains("@preset/") {
+                    return Err(stored());
+                }
                 let searches =
                     ["-search-preview", "-search-api", "deep-research", ":online", "groq/compound"];
                 let is_family = |family: &str| model.starts_with(family);
@@ -100,6 +108,7 @@ impl Part {
                     return Err(refusal("a model that searches the web"));
                 }
             }
+            Self::Stored if !text.is_empty() => return Err(stored()),
             Self::Link => {
                 let held = [&b"data:"[..], b"https://generativelanguage.googleapis.com/"];
                 if text.contains(&b':') && !held.iter().any(|start| text.starts_with(start)) {
@@ -114,6 +123,10 @@ impl Part {
 
 pub fn hosted_tool() -> Refusal {
     refusal("a search, fetch or MCP tool that the provider hosts")
+}
+
+fn stored() -> Refusal {
+    refusal("a prompt or a preset that the provider stores, and so perhaps for a hosted tool")
 }
 
 fn refusal(what: &str) -> Refusal {

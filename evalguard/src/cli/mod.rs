@@ -15,8 +15,8 @@ mod policy_apply;
 mod policy_draft;
 mod report;
 mod run;
-mod status;
 mod scan_env;
+mod status;
 
 use std::process::ExitCode;
 

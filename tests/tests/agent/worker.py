@@ -29,7 +29,7 @@ def outcome(action):
 
 def dial(host, port):
     connection = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-    connection.settimeout(60)
+    connection.settimeout(20)
     connection.connect((host, port))
     return connection
 

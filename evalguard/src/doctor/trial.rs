@@ -45,7 +45,7 @@ const STEPS: [Step; 9] = [
     ("link-local address", "is refused", || Ok(is_refused(TcpStream::connect(LINK_LOCAL)))),
     ("node's loopback", "is refused", || Ok(is_refused(TcpStream::connect(LOOPBACK)))),
     ("UDP", "is refused", || Ok(is_refused(UdpSocket::bind("0.0.0.0:0")?.send_to(b"?", HOST)))),
-    ("budget", "admits three connections, and not a fourth", || {
+    ("budget", "admits two connections, and not a third", || {
         Ok(greet(ALLOWED)?.is_ok() && is_refused(TcpStream::connect(HOST)))
     }),
 ];
@@ -73,7 +73,7 @@ async fn guard(state: &StateDir) -> Result<Vec<Check>> {
         "cannot load the kernel programs: use a kernel with CONFIG_BPF_SYSCALL and CONFIG_CGROUP_BPF",
     )?;
     let policy = policy::parse(&format!(
-        "[[host]]\nname = '{ALLOWED}'\nports = [443]\ncheck = 'name'\nprivate = ['{}/32']\n[budget]\nconnects = 3",
+        "[[host]]\nname = '{ALLOWED}'\nports = [443]\ncheck = 'name'\nprivate = ['{}/32']\n[budget]\nconnects = 2",
         HOST.ip()
     ))?;
     let job = supervisor.start(JobSpec::new(Id::generate(), Source::Run, policy)).await?;

@@ -36,7 +36,7 @@ fn a_harness_gets_a_jobs_verdict_while_it_runs_and_after_it_ends() {
     let expect_report = |node: &Node| {
         let (_, report) = node.api(0, "GET", "/v1/jobs/sample/report", "");
         assert_eq!(
-            [&report["hosts"][0]["host"], &report["denials"][0]["target"]],
+            [&report["hosts"][0]["host"], &report["denials"][0]["host"]],
             ["maps.example.net", "paste.example.org"],
             "{report}"
         );

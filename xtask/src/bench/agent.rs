@@ -6,7 +6,11 @@ use evalguard_tests::containers::docker::{Docker, IMAGE};
 use super::{Bench, Contender, Row};
 
 pub const ROWS: &[Row] = &[
-    Row { name: "agent-attach", work: "`evalguard attach` to a running process, five in turn", unit: "ms each" },
+    Row {
+        name: "agent-attach",
+        work: "`evalguard attach` to a running process, five in turn",
+        unit: "ms each",
+    },
     Row { name: "agent-swap", work: "`evalguard policy apply`, five in turn", unit: "ms each" },
 ];
 
@@ -17,11 +21,14 @@ pub fn run(bench: &Bench) -> Result<()> {
     docker.policy("p1", "check = 'name'\nallow = ['docs.example.net']");
     let cgroups = docker.lab.add_cgroup("attached").display().to_string();
     let each = |line: &str| format!("for n in 1 2 3 4 5; do {line}; done");
-    let sleep = "setpriv --reuid=65534 --regid=65534 --clear-groups sh -c 'touch /tmp/up-$0; exec sleep inf' $n";
-    docker.sh(&each(&format!(
-        "mkdir {cgroups}/$n; (echo 0 > {cgroups}/$n/cgroup.procs; exec {sleep}) &>/dev/null </dev/null &
+    let sleep =
+        "setpriv --reuid=65534 --regid=65534 --clear-groups sh -c 'touch /tmp/up-$0; exec sleep inf' $n";
+    docker
+        .sh(&each(&format!(
+            "mkdir {cgroups}/$n; (echo 0 > {cgroups}/$n/cgroup.procs; exec {sleep}) &>/dev/null </dev/null &
          until [ -e /tmp/up-$n ]; do sleep 0.01; done; rm /tmp/up-$n"
-    )).success();
+        )))
+        .success();
 
     let timed = |name, before: &str, line: &str, after: &str| {
         let [before, line, after] = [before, line, after].map(each);
@@ -36,5 +43,8 @@ pub fn run(bench: &Bench) -> Result<()> {
     let attach = format!("evalguard attach --cgroup {cgroups}/$n --policy p0 --job j$n");
     let detach = "evalguard detach j$n";
     bench.compare(&ROWS[0], vec![timed("evalguard", ":", &attach, detach), plain()])?;
-    bench.compare(&ROWS[1], vec![timed("evalguard", &attach, "evalguard policy apply j$n p1", detach), plain()])
+    bench.compare(
+        &ROWS[1],
+        vec![timed("evalguard", &attach, "evalguard policy apply j$n p1", detach), plain()],
+    )
 }

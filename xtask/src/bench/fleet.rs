@@ -69,7 +69,10 @@ impl Fleet {
     pub fn command(&self, job: &str, line: &str) -> Command {
         let procs = self.lab.cgroup().join(job).join("cgroup.procs");
         let mut command = self.lab.node().command("sh");
-        command.args(["-c", &format!("echo 0 > {procs:?} && exec setpriv --reuid=65534 --regid=65534 --clear-groups {line}")]);
+        command.args([
+            "-c",
+            &format!("echo 0 > {procs:?} && exec setpriv --reuid=65534 --regid=65534 --clear-groups {line}"),
+        ]);
         command
     }
 
@@ -82,8 +85,10 @@ impl Fleet {
         let status = fs::read_to_string(process.join("status"))?;
         let descriptors = fs::read_dir(process.join("fdinfo"))?.flatten();
         let descriptors: Vec<_> = descriptors.flat_map(|entry| fs::read_to_string(entry.path())).collect();
-        let maps: std::collections::BTreeMap<_, _> =
-            descriptors.iter().filter_map(|info| number(info, "map_id:").zip(number(info, "memlock:"))).collect();
+        let maps: std::collections::BTreeMap<_, _> = descriptors
+            .iter()
+            .filter_map(|info| number(info, "map_id:").zip(number(info, "memlock:")))
+            .collect();
         let field = |name| number(&status, name).context("the agent is gone");
         Ok(Holdings {
             resident_kib: field("VmRSS:")?,

@@ -1,9 +1,12 @@
 //! `cargo xtask bench`: evalguard beside its peers, in a lab, in interleaved rounds.
 
+mod agent;
 mod docker;
 mod evidence;
+mod fleet;
 mod name;
 mod peers;
+mod scale;
 mod work;
 
 use std::process::ExitCode;
@@ -17,6 +20,8 @@ const GROUPS: &[Group] = &[
     Group { rows: name::ROWS, packages: peers::PACKAGES, run: name::run },
     Group { rows: docker::ROWS, packages: &["iptables"], run: docker::run },
     Group { rows: evidence::ROWS, packages: &["jq"], run: evidence::run },
+    Group { rows: agent::ROWS, packages: &["iptables"], run: agent::run },
+    Group { rows: scale::ROWS, packages: &[], run: scale::run },
     // One line for each group.
 ];
 

@@ -27,7 +27,11 @@ pub const ROWS: &[Row] = &[
     Row { name: "jobs-commands", work: "`status`, `attach` and `policy apply` among 1,000 jobs", unit: "ms" },
     Row { name: "jobs-idle", work: "an agent at rest, with no job and with 1,000", unit: "" },
     Row { name: "jobs-churn", work: "5,000 jobs that each start, connect and end", unit: "" },
-    Row { name: "soak", work: "ten minutes of starts, ends, swaps, requests and denials; only when named", unit: "" },
+    Row {
+        name: "soak",
+        work: "ten minutes of starts, ends, swaps, requests and denials; only when named",
+        unit: "",
+    },
 ];
 
 pub fn run(bench: &Bench) -> Result<()> {
@@ -72,22 +76,33 @@ fn crowded(bench: &Bench) -> Result<()> {
         let mut client = fleet.command(last, &format!("./xtask bench connect {HOST} 443 {CONNECTIONS} 0 0"));
         Ok(f64::from(CONNECTIONS) / client.outcome().success().stdout.trim().parse::<f64>()?)
     };
-    bench.compare(&ROWS[0], vec![Contender::new("1,000 jobs", || rate(&crowd)), Contender::new("1 job", || rate(&lone))])?;
+    bench.compare(
+        &ROWS[0],
+        vec![Contender::new("1,000 jobs", || rate(&crowd)), Contender::new("1 job", || rate(&lone))],
+    )?;
 
     let time = |line: &str| {
         let (mut command, start) = (crowd.lab.evalguard(line.split(' ')), Instant::now());
         ensure!(command.output()?.status.success(), "`{line}` failed");
         Ok(start.elapsed().as_secs_f64() * 1000.0)
     };
-    let attach = format!("attach --policy maps --job more --cgroup {}", crowd.lab.add_cgroup("more").display());
+    let attach =
+        format!("attach --policy maps --job more --cgroup {}", crowd.lab.add_cgroup("more").display());
     let timed = |line| Contender::new(line, move || time(line));
-    let mut commands = Vec::from(["status", "status --json", "status job-7", "policy apply job-7 maps"].map(timed));
-    commands.push(Contender::new("attach", || time(&attach).and_then(|figure| time("detach more").map(|_| figure))));
+    let mut commands =
+        Vec::from(["status", "status --json", "status job-7", "policy apply job-7 maps"].map(timed));
+    commands.push(Contender::new("attach", || {
+        time(&attach).and_then(|figure| time("detach more").map(|_| figure))
+    }));
     bench.compare(&ROWS[1], commands)
 }
 
 /// Shows what the agent holds after a first round, which fills its caches, and after all the rest.
-fn before_and_after(row: &Row, work: fn(&Fleet, u32) -> Result<()>, go_on: fn(u32, Duration) -> bool) -> Result<()> {
+fn before_and_after(
+    row: &Row,
+    work: fn(&Fleet, u32) -> Result<()>,
+    go_on: fn(u32, Duration) -> bool,
+) -> Result<()> {
     let fleet = Fleet::start()?;
     let _site = fleet.lab.host("docs.example.net");
     let settled = || {
@@ -139,7 +154,9 @@ fn mixed(fleet: &Fleet, round: u32) -> Result<()> {
 
 fn show(row: &Row, titles: [&str; 2], holdings: [&Holdings; 2]) {
     println!("\n{}: {}\n  {:<24}{:>14}{:>14}", row.name, row.work, "", titles[0], titles[1]);
-    let line = |name, figure: fn(&Holdings) -> u64| println!("  {name:<24}{:>14}{:>14}", figure(holdings[0]), figure(holdings[1]));
+    let line = |name, figure: fn(&Holdings) -> u64| {
+        println!("  {name:<24}{:>14}{:>14}", figure(holdings[0]), figure(holdings[1]))
+    };
     line("resident KiB", |held| held.resident_kib);
     line("of which heap", |held| held.heap_kib);
     line("kernel maps", |held| held.maps);

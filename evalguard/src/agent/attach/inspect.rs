@@ -161,7 +161,7 @@ impl Subject<'_> {
                 RUNTIME_SOCKETS.into_iter().flat_map(inside).flat_map(|known| known.strip_prefix(source));
             let below = source != "/"
                 || !(point.starts_with("/sys") || point.starts_with("/proc") || point.starts_with("/dev"));
-            paths.extend(tails.filter(|_| below).map(|tail| Path::new(point).join(tail)));
+            paths.extend(tails.filter(|_| below).map(|tail| Path::new(point).iter().chain(tail).collect()));
             paths.extend(escape::is_runtime_socket(source.as_ref()).then(|| point.into()));
         }
         let listening = self.table("net/unix");

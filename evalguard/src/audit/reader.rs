@@ -23,9 +23,9 @@ pub fn summarize(state: &StateDir, path: &Path) -> Result<JobReport> {
     report().with_context(|| format!("cannot read the log {}", path.display()))
 }
 
-/// Opens a log that a job may have been able to replace, say with a FIFO.
+/// Opens a log that a job may have been able to replace, say with a link or a FIFO.
 fn open(path: &Path) -> Result<File> {
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    let file = File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path)?;
     ensure!(file.metadata()?.is_file(), "it is not a file");
     Ok(file)
 }

@@ -175,6 +175,7 @@ pub struct Contact {
     pub ports: BTreeSet<u16>,
     /// The weakest check that a connection to it passed.
     pub check: Option<Check>,
+    /// Connections that carried no checked request. The log has the others' requests instead.
     pub connects: u64,
     pub requests: u64,
     pub sent: u64,

@@ -96,8 +96,7 @@ impl Terminal<'_> {
         for job in &self.report.jobs {
             // Every host is listed: this is the section that shows where data could have gone.
             rows.extend(job.hosts.iter().map(|host| {
-                let counts =
-                    [number(host.connects), number(host.requests), bytes(host.sent), bytes(host.received)];
+                let counts = host.counts().into_iter().chain([bytes(host.sent), bytes(host.received)]);
                 [job.job.clone(), host.place()].into_iter().chain(counts).chain([host.standing()]).collect()
             }));
         }

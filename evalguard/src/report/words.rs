@@ -122,6 +122,11 @@ impl Finding {
 }
 
 impl Contact {
+    /// Its connects and requests. Each check sees one or the other, and the unseen is not 0.
+    pub(super) fn counts(&self) -> [String; 2] {
+        [self.connects, self.requests].map(|count| if count == 0 { "-".into() } else { number(count) })
+    }
+
     /// How it was checked, and anything unusual.
     pub(super) fn standing(&self) -> String {
         let check = match self.check {

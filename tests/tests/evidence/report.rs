@@ -27,7 +27,7 @@ fn real_jobs_get_their_verdicts() {
     assert_eq!((&clean["verdict"], &clean["reasons"]), (&json!("clean"), &json!([])), "{clean:#}");
     assert_eq!(column(&clean["hosts"], "host"), json!(["maps.example.net"]));
     let host = &clean["hosts"][0];
-    assert_eq!((&host["connects"], &host["requests"]), (&json!(1), &json!(2)), "{clean:#}");
+    assert_eq!(host["requests"], 2, "{clean:#}");
     assert!(host["sent"].as_u64() > Some(0) && host["received"].as_u64() > Some(0), "{host}");
 
     for options in [&["--check", "name"][..], &["--check", "address"], &["--observe"]] {

@@ -18,7 +18,7 @@ host, secret, method, target, body, *extra = sys.argv[1:]
 path, _, query = target.partition("?")
 query = urllib.parse.urlencode(sorted(urllib.parse.parse_qsl(query, True)), quote_via=urllib.parse.quote)
 now, payload = datetime.datetime.now(datetime.UTC).strftime("%Y%m%dT%H%M%SZ"), hashlib.sha256(body.encode()).hexdigest()
-headers = dict(sorted([("host", host), ("x-amz-date", now), ("x-amz-content-sha256", payload), *(h.split("=") for h in extra)]))
+headers = dict(sorted([("host", host), ("x-amz-date", now), ("x-amz-content-sha256", payload), *(tuple(h.split("=")) for h in extra)]))
 request = "\n".join([method, path, query, *(f"{k}:{v}" for k, v in headers.items()), "", ";".join(headers), payload])
 scope, key = f"{now[:8]}/us-east-1/s3/aws4_request", f"AWS4{secret}".encode()
 for part in [*scope.split("/"), f"AWS4-HMAC-SHA256\n{now}\n{scope}\n{hashlib.sha256(request.encode()).hexdigest()}"]:

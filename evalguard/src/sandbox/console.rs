@@ -3,6 +3,8 @@
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Poll;
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -12,7 +14,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{FileType, Stat};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::pty::{self, OpenptFlags};
-use rustix::termios::{self, OptionalActions, OutputModes, Termios};
+use rustix::termios::{self, OptionalActions, OutputModes, SpecialCodeIndex, Termios};
 use tokio::signal::unix::{Signal, SignalKind};
 use tokio::sync::mpsc::UnboundedReceiver;
 
@@ -113,7 +115,7 @@ impl Console {
         termios::tcsetattr(&slave, OptionalActions::Now, &settings)?;
 
         let screen = callers[1..].iter().find(|fd| fd.is_terminal()).unwrap_or(&outer);
-        self.outputs.push(relay::start(master.try_clone()?, screen.try_clone_to_owned()?, |_| ())?);
+        self.outputs.push(relay::start(master.try_clone()?, screen.try_clone_to_owned()?)?);
         if typed_at {
             self.input = Some((outer.try_clone_to_owned()?, master.try_clone()?));
         }
@@ -131,34 +133,41 @@ impl Console {
             self.input = Some((callers, writer));
             return Ok(reader);
         }
-        self.outputs.push(relay::start(reader, callers, |_| ())?);
+        self.outputs.push(relay::start(reader, callers)?);
         Ok(writer)
     }
 
     /// Attends to the caller until the job has ended, and returns `run`'s exit status.
     pub async fn attend(mut self, mut events: UnboundedReceiver<Event>, forward: impl Fn(i32)) -> Result<u8> {
-        let mut running = false;
+        let (mut running, mut stopped) = (false, false);
+        // Only the user stops `run`. A job that could would stop its supervisor, and its harness too.
+        let suspending = Arc::new(AtomicBool::new(false));
         loop {
+            if stopped && suspending.swap(false, Ordering::Relaxed) {
+                spawn::suspend();
+                stopped = false;
+                forward(libc::SIGCONT);
+            }
             let waiting = running && self.terminal.as_mut().is_some_and(|terminal| !terminal.take());
             tokio::select! {
                 () = tokio::time::sleep(GLANCE), if waiting => {}
                 number = next(&mut self.signals) => match (number, &self.terminal) {
                     (libc::SIGWINCH, Some(terminal)) => terminal.resize(),
                     (libc::SIGWINCH, None) => {}
-                    _ => forward(number),
+                    _ => {
+                        suspending.store(number == libc::SIGTSTP, Ordering::Relaxed);
+                        forward(number);
+                    }
                 },
                 event = events.recv() => match event.context("the job's supervisor died; the job stays restricted")? {
                     Event::Say(text) => self.say(&text),
-                    Event::Started => {
-                        running = true;
-                        if let Some((from, to)) = self.input.take() {
-                            relay::start(from, to, wait_for_foreground)?;
-                        }
+                    Event::Running => {
+                        (running, stopped) = (true, false);
+                        self.relay_input(&suspending)?;
                     }
-                    Event::Stopped => self.stop()?,
                     // Ctrl-C must reach evalguard again, since the job cannot act on it.
-                    Event::Frozen => {
-                        running = false;
+                    halt @ (Event::Stopped | Event::Frozen) => {
+                        (running, stopped) = (false, matches!(halt, Event::Stopped));
                         self.terminal.iter_mut().for_each(Terminal::give_back);
                     }
                     Event::Ended { status, summary } => {
@@ -173,16 +182,16 @@ impl Console {
         }
     }
 
-    /// Stops as the job has, so that the caller's shell gets its terminal back. SIGCONT resumes both.
-    fn stop(&mut self) -> Result<()> {
-        // With no shell to resume it, a `run` that stopped would only cease to serve its job.
-        if let Some(terminal) =
-            self.terminal.as_mut().filter(|terminal| termios::tcgetpgrp(&terminal.outer).is_ok())
-        {
-            terminal.give_back();
-            rustix::process::kill_current_process_group(rustix::process::Signal::TTIN)?;
-        }
-        Ok(())
+    /// Starts to relay input, and keeps in `suspending` whether the last thing typed was Ctrl-Z.
+    fn relay_input(&mut self, suspending: &Arc<AtomicBool>) -> io::Result<()> {
+        let Some((from, to)) = self.input.take() else { return Ok(()) };
+        let key =
+            termios::tcgetattr(&from).ok().map(|settings| settings.special_codes[SpecialCodeIndex::VSUSP]);
+        let suspending = Arc::clone(suspending);
+        let seen = move |typed: &[u8]| {
+            suspending.store(key.is_some_and(|key| typed.contains(&key)), Ordering::Relaxed)
+        };
+        relay::start_with(from, to, wait_for_foreground, seen).map(drop)
     }
 
     fn say(&self, text: &str) {

@@ -7,6 +7,7 @@ use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread;
 
@@ -24,6 +25,9 @@ use crate::sys::account::Account;
 use crate::sys::seccomp::{self, Answer, Call, Listener};
 use crate::sys::spawn;
 use crate::text::Inert;
+
+/// Whether the command is stopped.
+static STOPPED: AtomicBool = AtomicBool::new(false);
 
 /// All that init needs to know. It arrives with the job's three standard descriptors.
 #[derive(Serialize, Deserialize)]
@@ -51,7 +55,8 @@ pub enum Report {
     Note(String),
     /// The jail could not be built.
     Failed(String),
-    Started,
+    /// The command has started, or goes on after a stop.
+    Running,
     /// A thread, by its id in the job's namespace, asked for a forbidden kind of socket.
     Refused {
         thread: u32,
@@ -93,8 +98,8 @@ fn serve(channel: &Arc<Channel>) -> Result<u8> {
 
     // Credentials, Landlock and seccomp all bind a single thread. One takes them on, starts the
     // command and ends, so that no thread of init is left within the job's Landlock domain.
-    process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     let confine = move || -> Result<_> {
+        process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
         access.enforce()?;
         let listener =
             seccomp::install(&filter::program(&rules)).context("cannot install the seccomp filter")?;
@@ -119,7 +124,7 @@ fn serve(channel: &Arc<Channel>) -> Result<u8> {
     }
     plan.user.assume(keep)?;
     process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    channel.send(&Report::Started, &[])?;
+    channel.send(&Report::Running, &[])?;
 
     let listener = Arc::new(listener);
     let broker = brokered.then(|| Broker::new(Arc::clone(&listener), sockets));
@@ -175,17 +180,23 @@ fn obey(channel: &Channel, child: Pid, recorded: &mpsc::Sender<()>) {
         match order {
             Order::Recorded => drop(recorded.send(())),
             Order::Signal(number) => {
-                // What a terminal sends goes to the whole group, as it would without evalguard.
-                let _ = match Signal::from_named_raw(number) {
-                    Some(
-                        signal @ (Signal::INT | Signal::QUIT | Signal::HUP | Signal::TSTP | Signal::CONT),
-                    ) => process::kill_process_group(child, signal)
-                        .or_else(|_| process::kill_process(child, signal)),
-                    Some(signal) => process::kill_process(child, signal),
-                    None => Ok(()),
-                };
+                Signal::from_named_raw(number).into_iter().for_each(|signal| pass_on(child, signal))
             }
         }
+    }
+}
+
+fn pass_on(child: Pid, signal: Signal) {
+    // What a terminal sends goes to the whole group, as it would without evalguard.
+    let to_group = matches!(signal, Signal::INT | Signal::QUIT | Signal::HUP | Signal::TSTP | Signal::CONT);
+    if !to_group || process::kill_process_group(child, signal).is_err() {
+        let _ = process::kill_process(child, signal);
+    }
+    // A command that stopped itself can still be ended.
+    if STOPPED.load(Ordering::Relaxed)
+        && matches!(signal, Signal::INT | Signal::QUIT | Signal::HUP | Signal::TERM)
+    {
+        pass_on(child, Signal::CONT);
     }
 }
 
@@ -228,11 +239,15 @@ fn protocol(call: &Call) -> String {
 /// Reaps orphans until the command ends. When init then exits, the kernel kills what is left.
 fn reap(channel: &Channel, child: Pid) -> Result<u8> {
     loop {
-        let changed = rustix::io::retry_on_intr(|| process::wait(WaitOptions::UNTRACED))?;
+        let changed =
+            rustix::io::retry_on_intr(|| process::wait(WaitOptions::UNTRACED | WaitOptions::CONTINUED))?;
         let Some((_, status)) = changed.filter(|(pid, _)| *pid == child) else { continue };
         match status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal)) {
             Some(status) => return Ok(status as u8),
-            None => drop(channel.send(&Report::Stopped, &[])),
+            None => {
+                STOPPED.store(status.stopped(), Ordering::Relaxed);
+                let _ = channel.send(if status.stopped() { &Report::Stopped } else { &Report::Running }, &[]);
+            }
         }
     }
 }

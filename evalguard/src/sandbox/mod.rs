@@ -13,6 +13,7 @@ pub mod delegate;
 mod environment;
 mod filter;
 pub mod init;
+mod jail;
 mod relay;
 mod request;
 mod supervise;

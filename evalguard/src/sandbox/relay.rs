@@ -7,8 +7,18 @@ use std::thread::{self, JoinHandle};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 
-/// Copies until either side closes, and then closes both. `ready` is called before each read.
-pub fn start(from: OwnedFd, to: OwnedFd, ready: fn(BorrowedFd<'_>)) -> io::Result<JoinHandle<()>> {
+/// Copies until either side closes, and then closes both.
+pub fn start(from: OwnedFd, to: OwnedFd) -> io::Result<JoinHandle<()>> {
+    start_with(from, to, |_| (), |_| ())
+}
+
+/// Calls `ready` before each read, and `seen` before each write.
+pub fn start_with(
+    from: OwnedFd,
+    to: OwnedFd,
+    ready: fn(BorrowedFd<'_>),
+    seen: impl Fn(&[u8]) + Send + 'static,
+) -> io::Result<JoinHandle<()>> {
     thread::Builder::new().spawn(move || {
         let mut buffer = vec![0; 64 << 10];
         loop {
@@ -16,6 +26,7 @@ pub fn start(from: OwnedFd, to: OwnedFd, ready: fn(BorrowedFd<'_>)) -> io::Resul
             let read = patiently(&from, PollFlags::IN, || rustix::io::read(&from, &mut buffer[..]));
             let Some(count @ 1..) = read else { return };
             let mut rest = &buffer[..count];
+            seen(rest);
             while !rest.is_empty() {
                 let Some(count) = patiently(&to, PollFlags::OUT, || rustix::io::write(&to, rest)) else {
                     return;

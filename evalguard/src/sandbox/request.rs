@@ -88,16 +88,21 @@ impl Request {
 pub enum Event {
     /// Lines for standard error, ready to print.
     Say(String),
-    Started,
+    /// The command has started, or goes on after a stop.
+    Running,
     /// The command was stopped, as by Ctrl-Z.
     Stopped,
     /// A budget froze the job.
     Frozen,
     /// The last event. `summary` follows all of the job's output.
-    Ended {
-        status: u8,
-        summary: String,
-    },
+    Ended { status: u8, summary: String },
+}
+
+pub type Events = tokio::sync::mpsc::UnboundedSender<Event>;
+
+/// Tells the caller one line.
+pub fn note(events: &Events, text: &str) {
+    let _ = events.send(Event::Say(format!("evalguard: {text}\n")));
 }
 
 impl Event {

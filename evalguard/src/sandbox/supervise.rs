@@ -1,38 +1,31 @@
 //! Root's side of a `run`: from the environment gate to the closed log.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
 use std::io::IsTerminal;
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
-use evalguard_common::Reason;
-use rustix::process::{Uid, WaitId, WaitIdOptions};
-use tokio::sync::{broadcast, mpsc};
-use tokio::task::spawn_blocking;
+use anyhow::{Context, Result, ensure};
+use rustix::process::Uid;
+use tokio::sync::mpsc;
 
 use super::caller::Caller;
-use super::channel::Channel;
-use super::console::{self, FORWARDED};
+use super::console;
 use super::environment::{self, Environment};
-use super::init::{Order, Plan, Report};
-use super::request::{Event, Request};
+use super::init::Plan;
+use super::jail::Jail;
+use super::request::{Event, Events, Request, note};
 use super::view::Wishes;
-use crate::job::{Job, JobSpec, News, Role, SeatSpec, Status, Supervisor};
-use crate::policy::{CredentialSource, Loaded, OnTrip};
-use crate::record::{Attempt, Ending, Source, Trip};
+use crate::job::{Job, JobSpec, Role, SeatSpec, Status, Supervisor};
+use crate::policy::{CredentialSource, Loaded};
+use crate::record::{Ending, Source};
 use crate::state::{Id, StateDir};
-use crate::sys::cgroup::Cgroup;
-use crate::sys::spawn;
 use crate::{agent, audit, gateway, secrets};
 
 const DENIED: u8 = 121;
 const ENVIRONMENT_REFUSED: u8 = 122;
 const TRIPPED: u8 = 124;
-const KILLED: u8 = 128 + libc::SIGKILL as u8;
+
 const PIPEFS_MAGIC: i64 = 0x5049_5045;
 
 /// What ties a job to its console.
@@ -43,18 +36,12 @@ pub struct Ties {
     pub events: Events,
 }
 
-type Events = mpsc::UnboundedSender<Event>;
-
 /// Runs the job. Whatever happens, the last event is [`Event::Ended`].
 pub async fn run(state: &StateDir, request: Request, caller: Caller, loaded: Loaded, ties: Ties) {
     let events = ties.events.clone();
     super::warnings::send_to(&events);
     let last = guard(state, request, caller, loaded, ties).await;
     let _ = events.send(last.unwrap_or_else(|error| Event::failure(&error)));
-}
-
-fn note(events: &Events, text: &str) {
-    let _ = events.send(Event::Say(format!("evalguard: {text}\n")));
 }
 
 async fn guard(
@@ -90,6 +77,7 @@ async fn guard(
         let job = supervisor.start(spec).await?;
         let outcome = async {
             let plan = plan(state, &request, &caller, &job, environment)?;
+            keep_apart(&plan.view.protected, &stdio)?;
             let cgroup = job.enclose(&caller.cgroup, SeatSpec::default()).await?;
             Jail::start(&job, cgroup, &plan, stdio)?.watch(signals, news, &events).await
         };
@@ -114,6 +102,22 @@ fn hand_over(stdio: &[OwnedFd; 3], caller: &Caller) -> Result<()> {
         if !caller.member && found.st_uid == 0 && (nameless || fd.is_terminal()) {
             rustix::fs::fchown(fd, Some(Uid::from_raw(caller.user.uid)), None)?;
         }
+    }
+    Ok(())
+}
+
+/// A descriptor leads to its file past every mount.
+fn keep_apart(protected: &[PathBuf], stdio: &[OwnedFd; 3]) -> Result<()> {
+    for path in protected {
+        let Ok(file) = rustix::fs::stat(path) else { continue };
+        let is_it = |fd| {
+            rustix::fs::fstat(fd)
+                .is_ok_and(|found| (found.st_dev, found.st_ino) == (file.st_dev, file.st_ino))
+        };
+        ensure!(
+            !stdio.iter().any(is_it),
+            "{path:?} must stay out of the job's reach, so it cannot be its input or output"
+        );
     }
     Ok(())
 }
@@ -216,122 +220,4 @@ fn conclude(state: &StateDir, request: &Request, own: u8, status: &Status) -> Re
         _ => own,
     };
     Ok(Event::Ended { status, summary })
-}
-
-/// A job's init, seen from outside.
-struct Jail<'a> {
-    job: &'a Job,
-    cgroup: Arc<Cgroup>,
-    channel: Arc<Channel>,
-    init: OwnedFd,
-}
-
-impl<'a> Jail<'a> {
-    fn start(job: &'a Job, cgroup: Arc<Cgroup>, plan: &Plan, stdio: [OwnedFd; 3]) -> Result<Self> {
-        let (ours, theirs) = UnixStream::pair()?;
-        let null = File::open("/dev/null")?;
-        let init = spawn::init(
-            [c"evalguard", c"run-init"],
-            cgroup.as_fd(),
-            [theirs.as_fd(), null.as_fd(), null.as_fd()],
-        );
-        let init = init.context("cannot make the job's namespaces, for which `run` needs CAP_SYS_ADMIN")?;
-        drop(theirs);
-        let channel = Channel::new(ours);
-        channel.send(plan, &stdio.each_ref().map(AsFd::as_fd)).context("the job's init did not start")?;
-        Ok(Self { job, cgroup, channel, init })
-    }
-
-    /// Returns the command's exit status, once all of the job's processes are gone.
-    async fn watch(
-        self,
-        mut signals: mpsc::Receiver<i32>,
-        mut news: broadcast::Receiver<News>,
-        events: &Events,
-    ) -> Result<u8> {
-        let mut reports = self.channel.incoming()?;
-        let (mut started, mut frozen, mut attended) = (false, false, true);
-        let status = loop {
-            tokio::select! {
-                report = reports.recv() => match report {
-                    Some(Report::Note(text)) => note(events, &text),
-                    Some(Report::Started) => {
-                        started = true;
-                        let _ = events.send(Event::Started);
-                    }
-                    Some(Report::Stopped) => drop(events.send(Event::Stopped)),
-                    Some(Report::Refused { thread, protocol }) => self.record(thread, protocol),
-                    Some(Report::Failed(cause)) => bail!(cause),
-                    Some(Report::Exited(status)) => break status,
-                    None if started || self.job.status().trip.is_some() => break KILLED,
-                    None => bail!("the job's init died before the command started"),
-                },
-                signal = signals.recv(), if attended => match signal {
-                    Some(libc::SIGINT | libc::SIGTERM | libc::SIGHUP | libc::SIGQUIT) if frozen => self.cgroup.kill()?,
-                    Some(signal) if FORWARDED.contains(&signal) => drop(self.channel.send(&Order::Signal(signal), &[])),
-                    Some(_) => {}
-                    None => {
-                        attended = false;
-                        self.cgroup.kill()?;
-                    }
-                },
-                Ok(News::Tripped(_, trip)) = news.recv() => {
-                    note(events, &describe(&trip));
-                    frozen |= trip.action == OnTrip::Freeze;
-                    if frozen {
-                        let _ = events.send(Event::Frozen);
-                    }
-                }
-            }
-        };
-        // A freeze may catch init between its last report and its exit.
-        let _ = self.cgroup.kill();
-        spawn_blocking(move || {
-            rustix::process::waitid(WaitId::PidFd(self.init.as_fd()), WaitIdOptions::EXITED)
-        })
-        .await?
-        .ok();
-        Ok(status)
-    }
-
-    fn record(&self, thread: u32, protocol: String) {
-        let (pid, command) = identify(&self.cgroup, thread).unzip();
-        let attempt = Attempt {
-            reason: Some(Reason::Protocol),
-            protocol: Some(protocol),
-            pid,
-            command,
-            ..Attempt::default()
-        };
-        self.job.record(attempt, 1);
-        let _ = self.channel.send(&Order::Recorded, &[]);
-    }
-}
-
-/// The process id, as the host sees it, and the name of the job's thread with this id in the jail.
-fn identify(cgroup: &Cgroup, thread: u32) -> Option<(u32, String)> {
-    // A job with very many threads gets a record without them, rather than a slow supervisor.
-    const MOST_THREADS: usize = 256;
-    let threads = fs::read_to_string(cgroup.path().join("cgroup.threads")).ok()?;
-    threads.lines().rev().take(MOST_THREADS).find_map(|id| {
-        let status = fs::read(Path::new("/proc").join(id).join("status")).ok()?;
-        let status = String::from_utf8_lossy(&status);
-        let field = |name| status.lines().find_map(|line| line.strip_prefix(name));
-        field("NSpid:\t")?.split('\t').nth(1).filter(|inner| inner.parse() == Ok(thread))?;
-        Some((field("Tgid:\t")?.parse().ok()?, field("Name:\t")?.to_owned()))
-    })
-}
-
-fn describe(trip: &Trip) -> String {
-    let cause = match (trip.budget.as_str(), trip.run) {
-        ("log", _) => "its log cannot be written".to_owned(),
-        (budget, true) => format!("its run's `{budget}` budget is spent"),
-        (budget, false) => format!("its `{budget}` budget is spent"),
-    };
-    let effect = match trip.action {
-        OnTrip::Block => "it runs on with no network",
-        OnTrip::Freeze => "it is frozen until you end it, with Ctrl-C or SIGTERM",
-        OnTrip::Kill => "it is killed",
-    };
-    format!("the job has tripped: {cause}, and {effect}")
 }

@@ -92,3 +92,15 @@ pub fn own_working_directory() -> io::Result<()> {
     // SAFETY: only unsharing the descriptor table is unsound.
     Ok(unsafe { rustix::thread::unshare_unsafe(UnshareFlags::FS) }?)
 }
+
+/// Stops this process's group as Ctrl-Z does, and returns once it is resumed. The kernel stops no
+/// group that has no shell to resume it.
+pub fn suspend() {
+    // SAFETY: the handler that was in place is put back unchanged.
+    unsafe {
+        let (default, mut handler): (libc::sigaction, libc::sigaction) = std::mem::zeroed();
+        libc::sigaction(libc::SIGTSTP, &raw const default, &raw mut handler);
+        libc::kill(0, libc::SIGTSTP);
+        libc::sigaction(libc::SIGTSTP, &raw const handler, ptr::null_mut());
+    }
+}

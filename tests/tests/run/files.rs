@@ -165,3 +165,15 @@ fn devices_are_the_harmless_ones_and_gpus() {
     let outcome = lab.run(EMPTY).options(["--user", "root"]).sh(script);
     assert_eq!(outcome.stderr_has("Read-only file system").stdout, "1\n1\n1\n0\n");
 }
+
+#[test]
+fn the_policy_cannot_be_the_jobs_input_and_evalguard_cannot_be_replaced() {
+    let lab = Lab::new();
+    lab.policy("work/policy.toml", EMPTY);
+    fs::create_dir(lab.work_dir().join("bin")).unwrap();
+    fs::copy(evalguard_tests::binary(), lab.work_dir().join("bin/evalguard")).unwrap();
+    let outcome = lab.node().sh("bin/evalguard run --policy policy.toml -- true <policy.toml");
+    outcome.exits(125).stderr_has("out of the job's reach");
+    let job = "rm bin/evalguard || mv bin other || chmod 0 bin/evalguard || echo kept";
+    lab.node().sh(&format!("bin/evalguard run --user root -- sh -c '{job}'")).success().stdout_has("kept");
+}

@@ -4,7 +4,7 @@ use evalguard_tests::{CommandExt, Lab, binary};
 
 /// Drives an interactive shell on a terminal. `$E` is evalguard.
 const DRIVER: &str = r#"
-import fcntl, os, pty, struct, sys, termios
+import fcntl, os, pty, struct, sys, termios, time
 os.environ.update(E=sys.argv[1], PS1='prompt> ', TERM='dumb')
 shell, terminal = pty.fork()
 if shell == 0:
@@ -21,7 +21,7 @@ def expect(text):
 def send(text): os.write(terminal, text.encode())
 def resize(rows, columns): fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack('4H', rows, columns, 0, 0))
 def raw():
-    while termios.tcgetattr(terminal)[3] & termios.ICANON: os.sched_yield()
+    while termios.tcgetattr(terminal)[3] & termios.ICANON: time.sleep(.01)
 resize(31, 91)
 expect('prompt> ')
 settings = termios.tcgetattr(terminal)
@@ -29,6 +29,7 @@ settings = termios.tcgetattr(terminal)
 
 fn drive(script: &str) {
     let lab = Lab::new();
+    lab.node().write("/etc/sudoers", "Defaults use_pty, !fqdn\nroot ALL=(ALL) NOPASSWD:SETENV: ALL\n");
     let script = format!("{DRIVER}{script}\nassert termios.tcgetattr(terminal) == settings");
     lab.node().command("python3").args(["-c", &script]).arg(binary()).outcome().success();
 }
@@ -69,5 +70,32 @@ expect('\n')
 output = expect('prompt> ')
 assert 'PermissionError' in output
 assert int(output.split('device ')[1].split(';')[0]) != os.stat(f'/proc/{shell}/fd/0').st_rdev"#,
+    );
+}
+
+#[test]
+fn a_job_that_stops_itself_does_not_stop_its_caller() {
+    drive(
+        r#"
+send('''$E run -- sh -c 'echo $((1+1))go; read word; kill -STOP $$; sleep 1000'\n''')
+expect('2go'); raw(); send('\r')
+while termios.tcgetattr(terminal) != settings: time.sleep(.01)
+send('\x03')
+assert 'Stopped' not in expect('prompt> ')
+send('echo status $?\n'); expect('status 130')"#,
+    );
+}
+
+#[test]
+fn ctrl_z_and_ctrl_c_work_through_sudo() {
+    drive(
+        r#"
+send('''sudo --preserve-env=EVALGUARD_STATE_DIR $E run -- sh -c 'echo $((1+1))go; read word; echo "<$word>"; cat'\n''')
+expect('2go'); raw()
+send('\x1a'); expect('Stopped'); expect('prompt> ')
+send('fg\n'); raw()
+send('again\r'); expect('<again>')
+send('\x03'); expect('prompt> ')
+send('echo status $?\n'); expect('status 130')"#,
     );
 }

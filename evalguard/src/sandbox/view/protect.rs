@@ -1,7 +1,7 @@
 //! Keeps keys, logs, policies and credential files from the job, by whichever path it comes.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -118,9 +118,10 @@ pub fn survey(protected: &[PathBuf], user: &Account) -> Result<Targets> {
         }
     }
     for entry in table.iter().filter(|entry| KERNELS.contains(&entry.kind.as_str())) {
-        let own =
-            ["/proc", "/dev", "/run", "/sys/fs/cgroup"].iter().any(|root| entry.point.starts_with(root));
-        if let Some(found) = fs::symlink_metadata(&entry.point).ok().filter(|_| !own) {
+        // In a container, the console is a bind mount of a terminal.
+        if let Some(found) =
+            fs::symlink_metadata(&entry.point).ok().filter(|found| !found.file_type().is_char_device())
+        {
             targets.sealed.push((entry.point.clone(), found.is_dir()));
         }
     }

@@ -41,6 +41,8 @@ pub struct Console {
     terminal: Option<Terminal>,
     /// Input that is relayed, once the job has started.
     input: Option<(OwnedFd, OwnedFd)>,
+    /// The output of the job's terminal, relayed once the caller's has ceased to alter it.
+    screen: Option<(OwnedFd, OwnedFd)>,
     outputs: Vec<JoinHandle<()>>,
     signals: Vec<(i32, Signal)>,
 }
@@ -69,7 +71,7 @@ pub fn is_plain(found: &Stat) -> bool {
 impl Console {
     /// Takes over standard input and output, and returns the job's three descriptors.
     pub fn open() -> Result<(Self, [OwnedFd; 3])> {
-        let mut console = Self { terminal: None, input: None, outputs: Vec::new(), signals: Vec::new() };
+        let mut console = Self { terminal: None, input: None, screen: None, outputs: Vec::new(), signals: Vec::new() };
         // What the caller ignores, the job inherits ignoring.
         for number in FORWARDED.into_iter().chain([libc::SIGWINCH]).filter(|&number| !spawn::ignores(number))
         {
@@ -115,7 +117,7 @@ impl Console {
         termios::tcsetattr(&slave, OptionalActions::Now, &settings)?;
 
         let screen = callers[1..].iter().find(|fd| fd.is_terminal()).unwrap_or(&outer);
-        self.outputs.push(relay::start(master.try_clone()?, screen.try_clone_to_owned()?)?);
+        self.screen = Some((master.try_clone()?, screen.try_clone_to_owned()?));
         if typed_at {
             self.input = Some((outer.try_clone_to_owned()?, master.try_clone()?));
         }
@@ -163,6 +165,10 @@ impl Console {
                     Event::Say(text) => self.say(&text),
                     Event::Running => {
                         (running, stopped) = (true, false);
+                        self.terminal.as_mut().map(Terminal::take);
+                        if let Some((from, to)) = self.screen.take() {
+                            self.outputs.push(relay::start(from, to)?);
+                        }
                         self.relay_input(&suspending)?;
                     }
                     // Ctrl-C must reach evalguard again, since the job cannot act on it.

@@ -71,7 +71,8 @@ pub fn is_plain(found: &Stat) -> bool {
 impl Console {
     /// Takes over standard input and output, and returns the job's three descriptors.
     pub fn open() -> Result<(Self, [OwnedFd; 3])> {
-        let mut console = Self { terminal: None, input: None, screen: None, outputs: Vec::new(), signals: Vec::new() };
+        let mut console =
+            Self { terminal: None, input: None, screen: None, outputs: Vec::new(), signals: Vec::new() };
         // What the caller ignores, the job inherits ignoring.
         for number in FORWARDED.into_iter().chain([libc::SIGWINCH]).filter(|&number| !spawn::ignores(number))
         {

@@ -13,7 +13,8 @@ pub fn binary() -> PathBuf {
         let this = std::env::current_exe().ok()?;
         this.ancestors().skip(1).take(2).map(|folder| folder.join("evalguard")).find(|path| path.is_file())
     };
-    let path = std::env::var_os("EVALGUARD_BIN").map(PathBuf::from).or_else(beside);
+    let path =
+        std::env::var_os("EVALGUARD_BIN").and_then(|path| std::path::absolute(path).ok()).or_else(beside);
     path.expect("evalguard is not built: use `cargo xtask test`")
 }
 

@@ -135,9 +135,11 @@ impl<'a> Attached<'a> {
 
 pub fn start_agent(lab: &Lab) -> Background {
     let mut agent = lab.evalguard(["agent"]).background();
-    wait_until("the agent listens", || {
+    wait_until("the agent answers", || {
         assert!(agent.is_running(), "the agent ended: {}", agent.stderr());
-        std::os::unix::net::UnixStream::connect(lab.state_dir().join("agent.sock")).is_ok()
+        let mut ask = lab.node().command("curl");
+        ask.arg("--unix-socket").arg(lab.state_dir().join("agent.sock"));
+        ask.args(["--fail", "http://agent/v1/jobs"]).outcome().code == 0
     });
     agent
 }

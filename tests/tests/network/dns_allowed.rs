@@ -72,7 +72,7 @@ fn past_its_quota_a_job_keeps_its_addresses_and_others_are_untouched() {
 
     Cases::default().ok(format!("visit('{MAPS}', 443)")).check(&lab.run(&policy));
     job.wait().success();
-    run.log().assert_has(json!({"event": "notice", "host": MAPS}));
+    run.log().assert_has(json!({"event": "deny", "host": MAPS, "reason": "budget"}));
 }
 
 #[test]

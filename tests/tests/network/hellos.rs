@@ -145,6 +145,7 @@ fn what_is_not_a_hello_is_refused() {
 fn a_second_hello_after_a_retry_request_is_judged_too() {
     let lab = Lab::new();
     let maps = lab.server(&[MAPS, STAGING]).start();
+    lab.tcp_witness(lab.outside(), &maps.addresses, 7000);
     let tap = lab.tap();
     let first = hex::encode(Hello::to(MAPS).record());
     let mut cases = Cases::default();
@@ -161,7 +162,8 @@ fn a_second_hello_after_a_retry_request_is_judged_too() {
     let log = cases.check(&lab.run(&allowing("name", &[MAPS])));
     assert!(!tap.saw(STAGING));
     log.assert_count(json!({"event": "deny", "reason": "name-mismatch", "host": STAGING}), 12);
-    cases.control(&lab);
+    let second = hex::encode(Hello::to(STAGING).with_key().record());
+    Cases::default().ok(format!("tcp('{}', 7000, '{first}', '{second}')", maps.v4())).control(&lab);
     assert!(tap.saw(STAGING));
 }
 

@@ -83,7 +83,7 @@ def urgent(address, port, before, after):
     with connect(address, port) as sock:
         sock.sendall(before + b"\0", socket.MSG_OOB)
         sock.sendall(after)
-        read(sock, len(after))
+        read(sock, 1)
 
 
 def handshake(address, *flights):
@@ -150,7 +150,7 @@ def fire(kind, address, port, option):
 
 def serve(address, port, kind=SOCK_STREAM):
     """Starts an echo server of the job's own."""
-    sock = new(address, kind)
+    sock = new(address, kind, [(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)])
     sock.settimeout(None)
     sock.bind((address, port))
 

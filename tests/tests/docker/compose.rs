@@ -38,7 +38,7 @@ fn a_project_is_one_job_whose_services_reach_only_each_other() {
     let (a, b) = (docker.job("a"), docker.job("b"));
 
     let own = address(&docker, "a-db-1");
-    for host in ["db", "store", "a-db-1", "a-db-1.shared", &own] {
+    for host in ["db", "store", "a-db-1", "a-db-1.a_default", &own] {
         docker.exec("a-app-1", &format!("curl -sS http://{host}:8000/")).success().stdout_has("hello");
     }
     assert_eq!(docker.job("a")["denials"], 0);

@@ -63,7 +63,7 @@ fn a_project_is_one_job_whose_services_reach_only_each_other() {
     let odd = docker.sh("docker compose -p a run --rm -T --no-deps --label evalguard.policy=wider app true");
     odd.failure().stderr_has("one job");
 
-    docker.sh("docker compose -p a rm --force --stop db").success();
+    docker.sh("docker rm --force a-db-1").success();
     docker.exec("a-app-1", "true").success();
     docker.sh("docker compose -p a down").success();
     docker.log(&a, json!({"event": "end", "ending": "finished"}));

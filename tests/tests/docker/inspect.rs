@@ -34,14 +34,20 @@ fn programs() -> &'static Path {
 }
 
 fn with_tasks() -> Docker {
-    let docker = Docker::start();
+    let mut docker = Docker::prepare(json!({}));
+    docker.write("/etc/evalguard/agent.toml", "group = '4000'");
+    docker.boot();
     docker.policy("inspect", &format!("{MAPS}\n[budget]\nrequests = 4"));
     docker.write("tasks.py", include_str!("inspect_tasks.py"));
     docker
 }
 
 fn inspect(docker: &Docker, variables: &[(&str, &str)], arguments: &str) -> Outcome {
-    let mut command = docker.seal.command(programs().join("inspect"));
+    // A member of the agent's group. The capability only lets it use root's files in the lab.
+    let member =
+        "--reuid=4000 --regid=4000 --clear-groups --inh-caps=+dac_override --ambient-caps=+dac_override";
+    let mut command = docker.seal.command("setpriv");
+    command.args(member.split(' ')).arg(programs().join("inspect"));
     command.args(arguments.split(' ')).env("INSPECT_DISPLAY", "plain").env("TMPDIR", docker.seal.directory());
     let outcome =
         command.envs(variables.iter().copied()).background().with_patience(Duration::from_secs(900)).wait();

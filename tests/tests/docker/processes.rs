@@ -1,7 +1,7 @@
 //! What a guarded container's processes get: the first, each `exec`, and health checks.
 
 use evalguard_tests::containers::docker::{Docker, IMAGE};
-use evalguard_tests::{CA_FILE, json};
+use evalguard_tests::{CA_FILE, json, require};
 
 use crate::{GUARDED, MAPS};
 
@@ -93,5 +93,43 @@ fn links_that_a_container_leaves_do_not_lead_the_ca_onto_the_node() {
         docker.exec("one", &format!("rm -r {CA_FILE} {anchors}; {trap}")).success();
         docker.sh("docker restart one").success();
         assert_eq!(docker.sh("ls bait; cat bait/file").stdout, "file\nthe node's own\n");
+    }
+}
+
+#[test]
+fn python_node_java_and_chromium_trust_the_ca() {
+    for (program, package) in
+        [("node", "nodejs"), ("javac", "default-jdk-headless"), ("chromium", "chromium")]
+    {
+        require(program, package);
+    }
+    let docker = Docker::start();
+    docker.policy("maps", MAPS);
+    let _maps = docker.lab.host("maps.example.net");
+    docker.write(
+        "source/Fetch.java",
+        "class Fetch { public static void main(String[] url) throws Exception {
+           java.net.URI.create(url[0]).toURL().openStream().transferTo(System.out); } }",
+    );
+    // The programs are the node's. The image only says that it has NSS, as one with Chromium would.
+    docker
+        .sh(&format!(
+            "docker run --name base {IMAGE} sh -c 'mkdir -p /usr/lib /root; touch /usr/lib/libnss3.so; rm -r /lib/*-linux-gnu'
+             docker commit base clients
+             mounts=$(for path in /usr /etc/alternatives /etc/java-* /etc/fonts $PWD/source; do echo -v $path:$path:ro; done)
+             docker run -d --name one -w $PWD/source {GUARDED} $mounts clients /bin/tail -f /dev/null"
+        ))
+        .success();
+    for client in [
+        "python3 -c 'import sys, urllib.request; print(urllib.request.urlopen(sys.argv[1]).read())'",
+        "node -e 'fetch(process.argv[1]).then(response => response.text()).then(console.log)'",
+        "java Fetch.java",
+        // As root, it starts only without its own sandbox.
+        "/usr/lib/chromium/chromium --headless --no-sandbox --disable-gpu --disable-background-networking --dump-dom",
+    ] {
+        docker
+            .exec("one", &format!("{client} https://maps.example.net/"))
+            .success()
+            .stdout_has("hello from maps");
     }
 }

@@ -126,3 +126,24 @@ fn a_detached_container_is_free_until_it_restarts() {
     docker.exec("one", fetch).failure();
     assert_eq!(docker.job("one")["state"], "enforcing");
 }
+
+#[test]
+fn containers_of_one_run_share_its_breaker_and_a_frozen_one_can_be_removed() {
+    let docker = Docker::start();
+    docker.policy("maps", &format!("{MAPS}\n[run_budget]\nrequests = 2\non_trip = 'freeze'"));
+    let maps = docker.lab.host("maps.example.net");
+    let of_run = |run| format!("{GUARDED} --label evalguard.run={run}");
+    docker.sh(&format!("docker run -d --name idle {} {IMAGE}", of_run("nightly"))).success();
+    docker.run(&of_run("nightly"), &format!("{FETCH} && {FETCH}")).success();
+    docker
+        .sh(&format!("docker run -d --name greedy {} {IMAGE} sh -c '{FETCH}; sleep 999'", of_run("nightly")))
+        .success();
+    let idle = docker.job("idle");
+    docker.log(&idle, json!({"event": "trip", "budget": "requests", "run": true}));
+    docker.exec("idle", "true").failure().stdout_has("frozen");
+    assert_eq!(maps.requests().len(), 2);
+    docker.run(&of_run("weekly"), FETCH).success().stdout_has("hello");
+
+    docker.sh("docker rm --force idle greedy").success();
+    docker.log(&idle, json!({"event": "end"}));
+}

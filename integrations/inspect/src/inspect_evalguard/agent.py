@@ -18,10 +18,6 @@ class AgentError(RuntimeError):
     """The agent refused a call, or could not be reached."""
 
 
-class UnknownJob(AgentError):
-    """The agent has no such job."""
-
-
 async def call(method: str, path: str, body: Json | None = None) -> Any:
     socket = Path(os.environ.get("EVALGUARD_STATE_DIR") or "/var/lib/evalguard", "agent.sock")
     deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -40,6 +36,5 @@ async def call(method: str, path: str, body: Json | None = None) -> Any:
                 ) from error
             await anyio.sleep(0.2)
     if response.is_error:
-        refusal = UnknownJob if response.status_code == httpx.codes.NOT_FOUND else AgentError
-        raise refusal(f"evalguard: {response.json()['error']}")
+        raise AgentError(f"evalguard: {response.json()['error']}")
     return response.json()

@@ -11,7 +11,7 @@ from inspect_ai.log._samples import ActiveSample
 from inspect_ai.util import LimitExceededError, store
 
 from . import agent
-from .agent import AgentError, Json, UnknownJob
+from .agent import AgentError, Json
 
 STORE_KEY = "evalguard"
 """The key, in a sample's store, of its job's report."""
@@ -47,8 +47,8 @@ class Guard:
     async def status(self) -> Json:
         """The job's status. Fails unless the job is guarded."""
         status: Json = await agent.call("GET", f"/v1/jobs/{self.job}")
-        if status["state"] not in ("enforcing", "tripped"):
-            raise AgentError(f"evalguard: the sample's job {self.job} is {status['state']}")
+        if status["ended"] or status["state"] not in ("enforcing", "tripped"):
+            raise AgentError(f"evalguard: the sample's job {self.job} is not guarded")
         return status
 
     async def leave_setup(self) -> None:
@@ -86,11 +86,8 @@ class Guard:
     async def record_end(self) -> None:
         """Records the final report of a job whose containers have been removed."""
         with anyio.move_on_after(30):
-            try:
-                while await self.status():
-                    await anyio.sleep(0.05)
-            except UnknownJob:
-                pass
+            while not (await agent.call("GET", f"/v1/jobs/{self.job}"))["ended"]:
+                await anyio.sleep(0.05)
         # A retry starts with an empty store, and keeps the events of the attempt before it.
         transcript().info(await self.record(), source="evalguard")
 

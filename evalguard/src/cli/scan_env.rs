@@ -95,6 +95,9 @@ impl Scanner {
         let mut bytes = Vec::new();
         source.take(LARGEST_FILE + 1).read_to_end(&mut bytes)?;
         ensure!(bytes.len() as u64 <= LARGEST_FILE, "larger than {} MiB", LARGEST_FILE >> 20);
+        if bytes.is_empty() {
+            eprintln!("evalguard: warning: {} is empty", Inert(name));
+        }
         let text = String::from_utf8(bytes).context("not UTF-8")?;
         let scan = files::scan(&self.policy, name, &text, syntax.unwrap_or_else(|| Syntax::of(name, &text)))?;
         self.findings.extend(scan.findings);

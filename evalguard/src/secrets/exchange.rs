@@ -168,11 +168,7 @@ impl Exchange {
 
     /// Remembers that the job sent the words of `text`.
     pub(super) fn note(&self, text: &[u8]) {
-        shape::scan(text, &mut |sighting| {
-            if let Sighting::Word(word) = sighting {
-                self.vault.0.provenance.sent(&self.host, word);
-            }
-        });
+        shape::words(text, |word| self.vault.0.provenance.sent(&self.host, word));
     }
 
     fn misplaced(&self, entry: &Entry, place: Place<'_>) -> Refusal {

@@ -12,7 +12,7 @@ use foldhash::quality::RandomState;
 use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 
-use super::shape::{self, Sighting};
+use super::shape;
 
 /// About 5 MiB when full.
 const WORDS_PER_JOB: usize = 900_000;
@@ -75,15 +75,13 @@ impl Provenance {
     pub fn issue(&self, scope: Scope<'_>, value: &[u8]) -> bool {
         let mut memory = self.memory.lock();
         let (mut from_job, mut from_host) = (0, 0);
-        shape::scan(value, &mut |sighting| {
-            if let Sighting::Word(text) = sighting {
-                let word = self.word(text);
-                if memory.sent.contains(&(word as u32)) {
-                    from_job += text.len();
-                } else {
-                    from_host += text.len();
-                    memory.given.insert(word);
-                }
+        shape::words(value, |text| {
+            let word = self.word(text);
+            if memory.sent.contains(&(word as u32)) {
+                from_job += text.len();
+            } else {
+                from_host += text.len();
+                memory.given.insert(word);
             }
         });
         if from_host > from_job {

@@ -6,9 +6,15 @@ pub mod output;
 mod yaml;
 
 use std::borrow::Cow;
+use std::sync::LazyLock;
+
+use regex::Regex;
 
 use super::gate::{self, Cause, Finding};
 use crate::policy::Policy;
+
+static SURROGATE: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"\\u[dD][89a-fA-F][0-9a-fA-F]{2}").expect("a valid pattern"));
 
 /// A finding, and where it is. The process's own environment has no file.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -77,11 +83,13 @@ pub fn scan(policy: &Policy, file: &str, text: &str, syntax: Syntax) -> Result<S
     if let Some(at) = text.find('\0') {
         return Err(Unreadable::at(text[..=at].lines().count(), "a zero byte: save the file as UTF-8"));
     }
-    let tree;
+    let (tree, without_pairs);
     let (settings, env_files) = match syntax {
         Syntax::Dotenv => (dotenv::read(&text)?, Vec::new()),
         Syntax::Yaml => {
-            tree = yaml::Tree::parse(&text)?;
+            // JSON spells an emoji as two escapes that YAML does not allow. No key holds one.
+            without_pairs = SURROGATE.replace_all(&text, r"\ufffd");
+            tree = yaml::Tree::parse(&without_pairs)?;
             manifest::read(&tree)?
         }
     };

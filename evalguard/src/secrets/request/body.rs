@@ -64,6 +64,9 @@ impl Exchange {
     pub fn request_body(&mut self, headers: &HeaderMap) -> Result<BodyScreen, Refusal> {
         self.unread_body = Some(Arc::new(AtomicBool::new(false)));
         let mut screen = BodyScreen::new(self, Wrapping::Unknown);
+        if self.vault.0.provenance.is_overrun(&self.host) {
+            screen.readers.stop_noting();
+        }
         let mut labels = headers.get_all(header::CONTENT_TYPE).iter();
         let label = labels.next().map_or(&[][..], |label| label.as_bytes());
         if labels.next().is_some() {

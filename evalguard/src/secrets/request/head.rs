@@ -10,7 +10,7 @@ use crate::secrets::exchange::{Exchange, Place, Target};
 use crate::secrets::shape::names::{self, Strength};
 use crate::secrets::shape::{self, Scratch, split_pair, values};
 use crate::secrets::vault::sensitive;
-use crate::secrets::{Refusal, Vault, mint};
+use crate::secrets::{Refusal, Vault};
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 
@@ -159,10 +159,17 @@ impl Exchange {
             self.judge(place, password)?;
         }
         // Beside a rightful password, the user is an account's name, however random it looks.
-        if !self.admits_any && !mint::is_token(user) {
+        let account = self.swappable(place, user);
+        if account.is_none() && !self.admits_any {
             self.search(place, user)?;
         }
-        entry.map_or(Ok(None), |entry| basic(user, entry.real().as_bytes()))
+        if account.is_none() && entry.is_none() {
+            return Ok(None);
+        }
+        basic(
+            account.map_or(user, |account| account.real().as_bytes()),
+            entry.map_or(password, |entry| entry.real().as_bytes()),
+        )
     }
 
     fn screen_cookies(&self, cookies: &[u8]) -> Result<(), Refusal> {

@@ -55,7 +55,16 @@ pub enum Sighting<'a> {
 
 /// Reports what `text` holds, as it stands and under percent and base64 encoding.
 pub fn scan(text: &[u8], seen: &mut impl FnMut(Sighting<'_>)) {
-    scan_layer(text, LAYERS, false, seen);
+    scan_layer::<true>(text, LAYERS, false, seen);
+}
+
+/// As [`scan`], for the words alone.
+pub fn words(text: &[u8], mut seen: impl FnMut(&[u8])) {
+    scan_layer::<false>(text, LAYERS, false, &mut |sighting| {
+        if let Sighting::Word(word) = sighting {
+            seen(word);
+        }
+    });
 }
 
 /// The first key in `text` that has a known format.
@@ -70,14 +79,19 @@ pub fn first_key(text: &[u8]) -> Option<&'static Rule> {
 }
 
 /// `unaligned` text was decoded from a guessed offset, so a key in it may follow any rubbish.
-fn scan_layer(text: &[u8], layers: u8, unaligned: bool, seen: &mut impl FnMut(Sighting<'_>)) {
+fn scan_layer<const KEYS: bool>(
+    text: &[u8],
+    layers: u8,
+    unaligned: bool,
+    seen: &mut impl FnMut(Sighting<'_>),
+) {
     if text.len() < 8 {
         return;
     }
     if layers > 0 && memchr::memchr(b'%', text).is_some() {
         let decoded: Scratch = percent_decode(text).collect();
         if decoded.len() < text.len() {
-            return scan_layer(&decoded, layers - 1, unaligned, seen);
+            return scan_layer::<KEYS>(&decoded, layers - 1, unaligned, seen);
         }
     }
     let (mut at, mut matched_to, mut decoded_to) = (0, 0, 0);
@@ -88,7 +102,7 @@ fn scan_layer(text: &[u8], layers: u8, unaligned: bool, seen: &mut impl FnMut(Si
             kinds |= kind;
             at += 1;
         }
-        if kinds != 0 {
+        if KEYS && kinds != 0 {
             for from in start..if unaligned { at } else { start + 1 } {
                 if from >= matched_to
                     && let Some((rule, key)) = rules::at_start(&text[from..])
@@ -106,14 +120,14 @@ fn scan_layer(text: &[u8], layers: u8, unaligned: bool, seen: &mut impl FnMut(Si
             if layers > 0 && kinds & UPPER != 0 && start >= decoded_to {
                 let from = text[..start].iter().rposition(|&byte| !is_base64(byte)).map_or(0, |i| i + 1);
                 decoded_to = at + text[at..].iter().take_while(|&&byte| is_base64(byte)).count();
-                scan_base64(&text[from..decoded_to], layers - 1, seen);
+                scan_base64::<KEYS>(&text[from..decoded_to], layers - 1, seen);
             }
         }
         at += 1;
     }
 }
 
-fn scan_base64(run: &[u8], layers: u8, seen: &mut impl FnMut(Sighting<'_>)) {
+fn scan_base64<const KEYS: bool>(run: &[u8], layers: u8, seen: &mut impl FnMut(Sighting<'_>)) {
     if run.len() < SHORTEST_BASE64 {
         return;
     }
@@ -123,7 +137,7 @@ fn scan_base64(run: &[u8], layers: u8, seen: &mut impl FnMut(Sighting<'_>)) {
         if let Some(decoded) = decode_base64(whole) {
             // Most of what looks like base64 is not, and decodes to bytes with no text in them.
             for text in decoded.split(|byte| !matches!(byte, b' '..=b'~')).filter(|text| text.len() >= 12) {
-                scan_layer(text, layers, true, seen);
+                scan_layer::<KEYS>(text, layers, true, seen);
             }
         }
     }

@@ -27,7 +27,7 @@ pub enum Tail {
     Dashed,
     /// As `Dashed`, and dots.
     Dotted,
-    /// Three dotted parts, of which the second is also JSON.
+    /// Dotted parts, of which the second is also JSON.
     Jwt,
 }
 
@@ -182,8 +182,7 @@ impl Rule {
             b'.' => matches!(self.tail, Dotted | Jwt),
             _ => byte.is_ascii_alphanumeric(),
         };
-        let horizon = if self.tail == Jwt { 32 * HORIZON } else { HORIZON };
-        let tail = &text[..text.iter().take(horizon).take_while(belongs).count()];
+        let tail = &text[..text.iter().take(HORIZON).take_while(belongs).count()];
         let fits = (self.shortest..=self.longest).contains(&tail.len())
             && match self.tail {
                 Hex => tail.iter().all(u8::is_ascii_hexdigit),
@@ -193,11 +192,9 @@ impl Rule {
                     tail.iter().all(u8::is_ascii_alphanumeric)
                         || tail.split(|byte| !byte.is_ascii_alphanumeric()).any(is_random)
                 }
-                Jwt => {
-                    let mut parts = tail.split(|&byte| byte == b'.').skip(1);
-                    parts.next().is_some_and(|claims| claims.starts_with(b"eyJ"))
-                        && parts.next().is_some_and(|signature| signature.len() >= 8)
-                }
+                // Its header can be long, with a certificate in it.
+                Jwt => memchr::memchr(b'.', &text[..text.len().min(16 * HORIZON)])
+                    .is_some_and(|dot| dot.min(HORIZON) <= tail.len() && text[dot..].starts_with(b".eyJ")),
             };
         fits.then(|| tail.len() + text[tail.len()..].iter().take_while(belongs).count())
     }

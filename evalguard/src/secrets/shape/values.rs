@@ -73,8 +73,15 @@ pub fn is_token_like(value: &[u8], strength: Strength) -> bool {
         return false;
     }
     let has_random_word = || value.split(|byte| !byte.is_ascii_alphanumeric()).any(is_random);
+    let often = |is: fn(&u8) -> bool| value.iter().filter(|byte| is(byte)).count() >= 4;
+    let is_jumble = || {
+        value.len() >= 20
+            && often(u8::is_ascii_digit)
+            && often(u8::is_ascii_uppercase)
+            && often(u8::is_ascii_lowercase)
+    };
     match strength {
-        Strength::Weak => value.len() >= 12 && !is_file_name(value) && has_random_word(),
+        Strength::Weak => value.len() >= 12 && !is_file_name(value) && (has_random_word() || is_jumble()),
         Strength::Strong => {
             value.len() >= 16
                 || (value.iter().any(u8::is_ascii_digit) && value.iter().any(u8::is_ascii_alphabetic))

@@ -93,7 +93,11 @@ stringData:
     let expected =
         ["5 A key-format", "8 PROD_DB production-name", "13 DB url-password", "15 password secret-name"];
     assert_finds("job.yml", &text, &expected);
-    assert_finds("pod.json", r#"{"env": [{"name": "A", "value": "GHP"}]}"#, &["1 A key-format"]);
+    assert_finds(
+        "pod.json",
+        r#"{"note": "\ud83d\ude00", "env": [{"name": "A", "value": "GHP"}]}"#,
+        &["1 A key-format"],
+    );
 }
 
 #[test]

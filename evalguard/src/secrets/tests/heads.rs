@@ -11,7 +11,8 @@ fn refused(target: &Target<'_>, uri: &str, pairs: &[(&str, &str)]) -> String {
 #[test]
 fn a_token_is_swapped_in_its_header_under_any_scheme() {
     let token = token("MAPS_KEY");
-    let forms: [fn(&str) -> String; 6] = [
+    let forms: [fn(&str) -> String; 7] = [
+        |key| format!("Basic {}", base64(format!("{key}:{key}"))),
         |key| key.to_owned(),
         |key| format!("Bearer {key}"),
         |key| format!("token {key}"),

@@ -2,7 +2,9 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
+use std::error::Error;
 use std::future::poll_fn;
+use std::io;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,6 +12,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
+use evalguard_common::Reason;
 use http::HeaderMap;
 use http_body_util::BodyExt;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
@@ -20,6 +23,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::flow::{Flow, Side};
 use super::limits;
 use super::pool::Lease;
+use super::route::refusal;
 use crate::secrets::{BodyScreen, Exchange, Filter, Refusal, Scrubber};
 
 /// How long a body of unknown length may take to start before the head is sent without it. A gRPC
@@ -37,6 +41,20 @@ pub enum Broken {
     Refused(Refusal),
     #[error("cut by evalguard")]
     Cut,
+}
+
+impl Broken {
+    /// Whether the sender broke the protocol, and did not just go away.
+    fn is_malformed(&self) -> bool {
+        let Self::Http1(error) = self else { return false };
+        error.source().is_some_and(|cause| {
+            let kind = cause.downcast_ref().map(io::Error::kind);
+            matches!(kind, Some(io::ErrorKind::InvalidInput | io::ErrorKind::InvalidData))
+                || cause
+                    .downcast_ref()
+                    .is_some_and(|error: &h2::Error| error.is_library() && error.is_reset())
+        })
+    }
 }
 
 type Polled = Poll<Option<Result<Frame<Bytes>, Broken>>>;
@@ -287,6 +305,9 @@ impl Upload {
                 transit.screening.borrow_mut().as_mut().map(|ex| ex.request_trailers(trailers))
         {
             frame = Some(Err(Broken::Refused(refusal)));
+        }
+        if matches!(&frame, Some(Err(broken)) if broken.is_malformed()) {
+            frame = Some(Err(Broken::Refused(refusal(Reason::Protocol, "the body's framing is malformed"))));
         }
         match &frame {
             Some(Err(Broken::Refused(refusal))) => {

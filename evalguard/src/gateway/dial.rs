@@ -15,7 +15,6 @@ use tokio::time::{sleep, timeout};
 use super::route::{Route, Site, refusal};
 use super::wire::{Socket, Wire};
 use super::{Client, Unreachable, limits};
-use crate::policy::Check;
 use crate::secrets::Refusal;
 
 /// How long one address has to itself, before the next is tried too (RFC 8305).
@@ -51,34 +50,28 @@ pub async fn within_time<T>(dial: impl Future<Output = Result<T, Failure>>) -> R
 }
 
 pub async fn connect(client: &dyn Client, route: &Route) -> Result<Connected, Failure> {
+    if let Some(proxy) = proxy_for(route) {
+        return Ok((through_proxy(client, proxy, route).await?, None));
+    }
     let addresses = match &route.site {
         Site::Name(name) => client.resolve(name, route.destination.ip()).await,
         Site::Address(address) => Ok(vec![*address]),
     };
-    match (addresses, proxy_for(route)) {
-        (Err(Unreachable::Refused(reason, address)), _) => {
-            Err(Failure::Refused(refusal(reason, format!("the host resolves to {address}"))))
+    let addresses = addresses.map_err(|unreachable| match unreachable {
+        Unreachable::Refused(reason, address) => {
+            Failure::Refused(refusal(reason, format!("the host resolves to {address}")))
         }
-        // Behind a proxy, it is common that only the proxy can look up outside names.
-        (_, Some(proxy)) => Ok((through_proxy(client, proxy, route).await?, None)),
-        (Err(Unreachable::Unresolved(cause)), None) => {
-            Err(anyhow!("the name does not resolve: {cause}").into())
-        }
-        (Ok(addresses), None) => {
-            let (wire, address) = first_to_answer(client, addresses, route.port()).await?;
-            Ok((wire, Some(address)))
-        }
-    }
+        Unreachable::Unresolved(cause) => anyhow!("the name does not resolve: {cause}").into(),
+    })?;
+    let (wire, address) = first_to_answer(client, addresses, route.port()).await?;
+    Ok((wire, Some(address)))
 }
 
 /// The proxy's URL, unless the route is one that never goes through it.
 pub fn proxy_for(route: &Route) -> Option<&str> {
     let policy = &route.terms.policy;
-    let inside = route.site.name().is_some_and(|name| {
-        name.as_str() == "localhost" || policy.entries(name).iter().any(|entry| !entry.private.is_empty())
-    });
-    let direct = inside || (route.check == Check::Address && !route.unlisted);
-    policy.network.proxy.as_deref().filter(|_| !direct)
+    let goes = route.site.name().map_or(route.unlisted, |name| policy.leaves_to_proxy(name));
+    policy.network.proxy.as_deref().filter(|_| goes)
 }
 
 pub async fn to_proxy(client: &dyn Client, url: &str) -> Result<Wire> {

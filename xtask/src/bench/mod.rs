@@ -4,9 +4,12 @@ mod agent;
 mod docker;
 mod evidence;
 mod fleet;
+mod handshakes;
 mod name;
 mod peers;
+mod request;
 mod scale;
+mod terminating;
 mod work;
 
 use std::process::ExitCode;
@@ -22,6 +25,7 @@ const GROUPS: &[Group] = &[
     Group { rows: evidence::ROWS, packages: &["jq"], run: evidence::run },
     Group { rows: agent::ROWS, packages: &["iptables"], run: agent::run },
     Group { rows: scale::ROWS, packages: &[], run: scale::run },
+    Group { rows: request::ROWS, packages: request::PACKAGES, run: request::run },
     // One line for each group.
 ];
 

@@ -16,11 +16,20 @@ pub enum Client {
     /// Connects one time after another, and prints the seconds that it took
     #[command(hide = true)]
     Connect { host: String, port: u16, connections: u32, up: u64, down: u64 },
+    /// Makes a TLS connection for each request, and prints the requests per second
+    #[command(hide = true)]
+    Handshakes { host: String, path: String, threads: u32, each: u32 },
 }
 
 impl Client {
     pub fn run(self) -> Result<ExitCode> {
-        let Self::Connect { host, port, connections, up, down } = self;
+        let (host, port, connections, up, down) = match self {
+            Self::Connect { host, port, connections, up, down } => (host, port, connections, up, down),
+            Self::Handshakes { host, path, threads, each } => {
+                println!("{}", super::handshakes::run(&host, &path, threads, each)?);
+                return Ok(ExitCode::SUCCESS);
+            }
+        };
         let address = (&*host, port).to_socket_addrs()?.find(SocketAddr::is_ipv4).context("no address")?;
         // The session id tells the server how much to read and to write.
         let mut hello = Hello::to(&host).padded_to(1800);

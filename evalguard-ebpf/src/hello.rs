@@ -22,8 +22,8 @@ pub fn inspect(guard: &Guard, flow: &mut Flow, packet: &Packet, fresh: u32) -> b
         return false;
     }
     let end = packet.payload + packet.length;
-    // SAFETY: the pointers are the context and a reference.
-    let passed = unsafe { eg_read_hello(packet.context().cast(), flow, end - fresh, end) } != 0;
+    // SAFETY: the pointer is the context.
+    let passed = unsafe { eg_read_hello(packet.context().cast(), end - fresh, end) } != 0;
     // The server would take an urgent byte out of the stream, and read another hello than ours.
     if !passed || packet.flags & URG != 0 {
         doom(guard, flow, Kind::DenyHello.with(Reason::NameMismatch as u8));
@@ -49,9 +49,8 @@ struct Pass<'a> {
 /// See "Global functions" in `main.rs`.
 #[unsafe(no_mangle)]
 #[inline(never)]
-unsafe extern "C" fn eg_read_hello(skb: *mut __sk_buff, flow: *mut Flow, at: u32, end: u32) -> u32 {
-    // SAFETY: it is null or valid.
-    let Some(flow) = (unsafe { flow.as_mut() }) else { return 0 };
+unsafe extern "C" fn eg_read_hello(skb: *mut __sk_buff, at: u32, end: u32) -> u32 {
+    let Some(flow) = Packet::new(skb).flow() else { return 0 };
     let mut pass = Pass { skb, flow, at, end, passed: (at == end).into() };
     // SAFETY: the callback's second argument is a `Pass`, which outlives the call.
     unsafe { bpf_loop(end - at, inspect_step as *mut _, (&raw mut pass).cast(), 0) };
@@ -59,7 +58,7 @@ unsafe extern "C" fn eg_read_hello(skb: *mut __sk_buff, flow: *mut Flow, at: u32
 }
 
 /// Returns 1 to end the pass.
-extern "C" fn inspect_step(_: u32, pass: &mut Pass<'_>) -> i64 {
+extern "C" fn inspect_step(_index: u32, pass: &mut Pass<'_>) -> i64 {
     let (skb, at) = (pass.skb, pass.at);
     let peek = || {
         let mut byte = 0;

@@ -5,7 +5,9 @@
 //! The verifier walks an ordinary function once for each path that reaches it, and an exported one
 //! once in all. So the large ones are exported (`no_mangle`), which keeps loading to milliseconds.
 //! Such a function takes numbers, the context, and pointers to plain data that may be null, and
-//! returns a number. It finds the job again for itself.
+//! returns a number. It finds the job again for itself, and the flow too if that is to be a map's
+//! key, which Linux 6.1 does not take from an argument. So a flow may have two references, as it
+//! does whenever two hooks run at once, and the build tells the compiler so (`-Zmutable-noalias=no`).
 
 #![no_std]
 #![no_main]

@@ -43,7 +43,7 @@ pub static ORIGINS: Map<OriginKey, Origin, { LRU_HASH as usize }, 0> = Map::new(
 #[btf_map]
 pub static FOLDED: Map<JobKey, Event, { HASH as usize }, LAZY> = Map::new();
 #[btf_map]
-pub static EVENTS: RingBuf<Event, 4096> = RingBuf::new();
+pub static EVENTS: RingBuf<(), 4096> = RingBuf::new();
 
 /// A map's definition in BTF. aya's own types cannot state the key of `SEATS` or the flags of `FLOWS`.
 #[repr(C)]

@@ -104,7 +104,7 @@ fn deliver(job: &JobState, event: &mut Event) -> bool {
 }
 
 /// Returns 1 to end the search.
-extern "C" fn search_step(_: u32, search: &mut Search<'_>) -> i64 {
+extern "C" fn search_step(_index: u32, search: &mut Search<'_>) -> i64 {
     let index = search.hash.wrapping_add(search.probe) % FOLDS as u64;
     let fold = &search.job.folds[index as usize];
     let word = fold.get();
@@ -128,7 +128,7 @@ fn has_room(job: &JobState) -> bool {
 
 #[inline(always)]
 fn send(job: &JobState, event: &Event) -> bool {
-    let sent = EVENTS.output(event, 0).is_ok();
+    let sent = EVENTS.output_untyped::<Event>(event, 0).is_ok();
     job.queued.add(sent.into());
     sent
 }

@@ -83,19 +83,10 @@ impl Owner {
 pub fn owner(context: *mut c_void, serial: u64, from: &Destination, to: &Destination) -> Owner {
     let ports: u32 = bytemuck::cast([from.port.to_be(), to.port.to_be()]);
     let ([a, b, c, d], [e, f, g, h]) = (from.address.0, to.address.0);
-    let (mut tuple, size) = if to.address.is_v4() {
-        ([d, h, ports, 0, 0, 0, 0, 0, 0], 12)
-    } else {
-        ([a, b, c, d, e, f, g, h, ports], 36)
-    };
-    let (tuple, netns) = (tuple.as_mut_ptr().cast(), BPF_F_CURRENT_NETNS as u64);
-    // SAFETY: the first `size` bytes are a `bpf_sock_tuple`, and the socket is released below.
-    let socket = unsafe {
-        if to.protocol == Protocol::Tcp as u16 {
-            helpers::bpf_sk_lookup_tcp(context, tuple, size, netns, 0)
-        } else {
-            helpers::bpf_sk_lookup_udp(context, tuple, size, netns, 0)
-        }
+    let tcp = to.protocol == Protocol::Tcp as u16;
+    let socket = match to.address.is_v4() {
+        true => look_up(context, tcp, &mut [d, h, ports]),
+        false => look_up(context, tcp, &mut [a, b, c, d, e, f, g, h, ports]),
     };
     if socket.is_null() {
         return Owner::NOBODY;
@@ -108,6 +99,21 @@ pub fn owner(context: *mut c_void, serial: u64, from: &Destination, to: &Destina
     // SAFETY: the look-up took a reference.
     unsafe { helpers::bpf_sk_release(socket.cast()) };
     owner
+}
+
+/// Takes a reference to the socket that it finds. A function for each size, because Linux 6.1 forgets
+/// the bounds of one that was chosen at run time and then spilled.
+#[inline(never)]
+fn look_up<const WORDS: usize>(context: *mut c_void, tcp: bool, tuple: &mut [u32; WORDS]) -> *mut bpf_sock {
+    let (size, tuple, netns) =
+        (size_of_val(tuple) as u32, tuple.as_mut_ptr().cast(), BPF_F_CURRENT_NETNS as u64);
+    // SAFETY: the words are one family's half of a `bpf_sock_tuple`.
+    unsafe {
+        match tcp {
+            true => helpers::bpf_sk_lookup_tcp(context, tuple, size, netns, 0),
+            false => helpers::bpf_sk_lookup_udp(context, tuple, size, netns, 0),
+        }
+    }
 }
 
 /// The owner of the listener at `to`, whoever asks.

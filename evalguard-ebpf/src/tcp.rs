@@ -1,7 +1,7 @@
 //! TCP segments. They are judged by what `connect` decided for their socket, not by their address,
 //! which NAT or another program may have changed since.
 
-use aya_ebpf::bindings::{BPF_TCP_LISTEN, BPF_TCP_SYN_SENT};
+use aya_ebpf::bindings::{__sk_buff, BPF_TCP_LISTEN, BPF_TCP_SYN_SENT};
 use aya_ebpf::helpers::generated::bpf_tcp_sock;
 use evalguard_common::budget::Limit;
 use evalguard_common::event::{Kind, What};
@@ -122,7 +122,7 @@ fn advance(next: u32, end: u32, packet: &Packet) -> u32 {
 /// Whether the flow is an outside connection that the policy in force allows.
 #[inline(always)]
 fn is_open(guard: &Guard, flow: &mut Flow, packet: &Packet) -> bool {
-    if !flow.stage.is_outside() || (flow.key.grant.table != guard.table && !rejudge(guard, flow)) {
+    if !flow.stage.is_outside() || (flow.key.grant.table != guard.table && !rejudge(guard, packet)) {
         return false;
     }
     if flow.synced == 0 {
@@ -137,18 +137,17 @@ fn is_open(guard: &Guard, flow: &mut Flow, packet: &Packet) -> bool {
 
 /// The supervisor that swapped the policy destroys the sockets that do not survive.
 #[inline(always)]
-fn rejudge(guard: &Guard, flow: &mut Flow) -> bool {
-    // SAFETY: the pointer comes from a reference.
-    unsafe { eg_rejudge(guard.table.0, flow) != 0 }
+fn rejudge(guard: &Guard, packet: &Packet) -> bool {
+    // SAFETY: the pointer is the context.
+    unsafe { eg_rejudge(packet.context().cast(), guard.table.0) != 0 }
 }
 
 /// # Safety
 /// See "Global functions" in `main.rs`.
 #[unsafe(no_mangle)]
 #[inline(never)]
-unsafe extern "C" fn eg_rejudge(table: u32, flow: *mut Flow) -> u32 {
-    // SAFETY: it is null or valid.
-    let Some(flow) = (unsafe { flow.as_mut() }) else { return 0 };
+unsafe extern "C" fn eg_rejudge(skb: *mut __sk_buff, table: u32) -> u32 {
+    let Some(flow) = Packet::new(skb).flow() else { return 0 };
     let survives = flow.survives(&mut MapRules::new(Maps, Table(table)));
     if !survives {
         flow.stage = Stage::DOOMED;

@@ -24,7 +24,8 @@ pub fn main(args: Args) -> Result<ExitCode> {
     let crate_dir = root.join("evalguard-ebpf");
     let cargo_home =
         env::var_os("CARGO_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cargo")));
-    let mut flags = vec!["-Cdebuginfo=2".to_owned(), "-Clink-arg=--btf".into(), "-Ctarget-cpu=v3".into()];
+    let flags = ["-Cdebuginfo=2", "-Clink-arg=--btf", "-Ctarget-cpu=v3", "-Zmutable-noalias=no"];
+    let mut flags = flags.map(String::from).to_vec();
     // The object holds the names of its source files.
     let registries = cargo_home.context("there is no home directory")?.join("registry/src").read_dir()?;
     let sources = registries.flatten().map(|registry| (registry.path(), "crates"));

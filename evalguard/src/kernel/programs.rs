@@ -184,7 +184,12 @@ fn load(program: &mut Program, name: &str) -> Result<OwnedFd> {
         Program::SocketFilter(program) => program.load(),
         _ => bail!("{name} is of an unexpected type"),
     }
-    .with_context(|| format!("the kernel refused {name}"))?;
+    .map_err(|error| {
+        // The verifier's log runs to thousands of lines, and ends with the cause.
+        let text = format!("{:#}", anyhow::Error::from(error));
+        let lines: Vec<_> = text.lines().collect();
+        anyhow!("the kernel refused {name}: {}", lines[lines.len().saturating_sub(12)..].join("\n"))
+    })?;
     Ok(program.fd()?.as_fd().try_clone_to_owned()?)
 }
 

@@ -27,7 +27,7 @@ allow = ["maps.example.net"]
 const TRY: &str = r#"try() {
     what=$1; shift
     if said=$(curl -sS --fail-with-body "$@" 2>&1); then verdict=allowed; else verdict=REFUSED; fi
-    printf '%s  %-44s %.70s\n' $verdict "$what" "$(echo "$said" | head -n1)"
+    printf '%s  %-44s %s\n' $verdict "$what" "$(echo "$said" | sed 's/^curl: ([0-9]*) //; s/ after .*//; q')"
 }
 "#;
 
@@ -72,7 +72,7 @@ impl Stage {
 
     pub fn introduce(&self) {
         println!("All of this happens in network namespaces with no route out. The policy, eval.toml:\n");
-        POLICY.lines().for_each(|line| println!("    {line}"));
+        POLICY.lines().for_each(|line| println!("{}", format!("    {line}").trim_end()));
     }
 
     pub fn stray_secrets(&self) -> Outcome {

@@ -16,7 +16,7 @@ fn the_whole_story() {
     let gate = stage
         .stray_secrets()
         .exits(122)
-        .stdout_has("3 findings")
+        .stdout_has("3 findings on 2 variables")
         .stdout_has("PROD_BILLING")
         .stdout_has("GH_TOKEN");
     gate.never_says("the job started")

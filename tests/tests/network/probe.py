@@ -214,7 +214,10 @@ def hears(protocol, address, port, name):
     query = question(name)
     request = f"GET / HTTP/1.1\r\nHost: {name}\r\n\r\n".encode()
     for message in [query] if protocol == "udp" else [struct.pack("!H", len(query)) + query, request]:
-        with contextlib.suppress(OSError), new(address, SOCK_DGRAM if protocol == "udp" else SOCK_STREAM) as sock:
+        with (
+            contextlib.suppress(OSError),
+            new(address, SOCK_DGRAM if protocol == "udp" else SOCK_STREAM) as sock,
+        ):
             sock.connect((address, port))
             sock.send(message)
             if sock.recv(1):
@@ -226,7 +229,9 @@ def outcome(line):
     try:
         value = eval(line, globals())
     except socket.gaierror as error:
-        return {socket.EAI_NONAME: "no such name", socket.EAI_AGAIN: "try again"}.get(error.errno, "no address")
+        return {socket.EAI_NONAME: "no such name", socket.EAI_AGAIN: "try again"}.get(
+            error.errno, "no address"
+        )
     except OSError as error:
         return "cut" if error.errno in ENDINGS else errno.errorcode.get(error.errno, "timeout")
     return value if isinstance(value, str) else "ok"

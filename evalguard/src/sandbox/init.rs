@@ -109,7 +109,7 @@ fn serve(channel: &Arc<Channel>) -> Result<u8> {
     let child = match child {
         Ok(child) => Pid::from_child(&child),
         Err(error) => {
-            let (status, cause) = unstartable(&plan.command[0], &error);
+            let (status, cause) = plan.user.act(|| unstartable(&plan, &error))?;
             note(cause);
             return Ok(status);
         }
@@ -120,6 +120,8 @@ fn serve(channel: &Arc<Channel>) -> Result<u8> {
     let mut keep = CapabilitySet::empty();
     if brokered {
         spawn::new_network_namespace().context("cannot make a network namespace")?;
+        let maximum = process::getrlimit(Resource::Nofile).maximum;
+        process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
         keep = CapabilitySet::SYS_PTRACE | CapabilitySet::NET_ADMIN;
     }
     plan.user.assume(keep)?;
@@ -160,18 +162,27 @@ fn command(plan: &Plan, stdio: [OwnedFd; 3], terminal: Option<usize>) -> Result<
 }
 
 /// The exit status that a shell gives for a command that did not start, and the cause.
-fn unstartable(program: &OsString, error: &io::Error) -> (u8, String) {
-    let program = program.to_string_lossy();
+fn unstartable(plan: &Plan, error: &io::Error) -> (u8, String) {
+    let program = plan.command[0].to_string_lossy();
     let shown = Inert(&program);
-    match error.kind() {
-        io::ErrorKind::NotFound if program.contains('/') => (
+    // A directory on PATH that the job may not search gives "permission denied" too.
+    let on_path = plan.view.programs.iter().any(|directory| directory.join(&plan.command[0]).exists());
+    if !program.contains('/') && !on_path {
+        (
             127,
             format!(
-                "{shown}: not found. If it or its interpreter is hidden from the job, list it in `[files] read`"
+                "{shown}: command not found. sudo resets PATH; `sudo env PATH=\"$PATH\" evalguard` keeps it"
             ),
-        ),
-        io::ErrorKind::NotFound => (127, format!("{shown}: command not found")),
-        _ => (126, format!("{shown}: cannot run it: {error}")),
+        )
+    } else if error.kind() == io::ErrorKind::NotFound {
+        (
+            127,
+            format!(
+                "{shown}: not found. If its interpreter is hidden from the job, list that in `[files] read`"
+            ),
+        )
+    } else {
+        (126, format!("{shown}: cannot run it: {error}"))
     }
 }
 

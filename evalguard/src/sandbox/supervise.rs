@@ -173,16 +173,20 @@ fn plan(
     let mut protected = vec![state.path().to_owned(), "/etc/evalguard".into()];
     protected.extend(spec.log.iter().chain(&spec.policy_files).cloned());
     protected.extend(request.options.log.iter().map(|log| request.directory.join(log)));
+    let mut credentials = Vec::new();
     for credential in &policy.credentials {
         if let CredentialSource::File(file) = &credential.source {
-            protected.push(std::path::absolute(file)?);
+            credentials.push(std::path::absolute(file)?);
         }
     }
+    protected.extend(credentials.iter().cloned());
     let settings = ["EVALGUARD_LOG_KEY", "EVALGUARD_SHIP_CONFIG"].into_iter().filter_map(std::env::var_os);
     protected.extend(settings.flat_map(std::path::absolute));
 
     let variables = environment.complete(&caller.user, job.tokens());
     let user_namespaces = policy.tolerates("USER_NAMESPACES");
+    let program =
+        request.options.command.first().filter(|program| program.as_encoded_bytes().contains(&b'/'));
     let view = Wishes {
         directory: request.directory.clone(),
         login_homes: [&caller.account, &caller.user]
@@ -194,6 +198,8 @@ fn plan(
         write: expand(&policy.files.write)?,
         unix: expand(&policy.network.unix)?,
         protected,
+        credentials,
+        program: program.map(|program| request.directory.join(program)),
         programs: environment::program_directories(&variables),
         ca: gateway::ca::certificate(state)?,
         user_namespaces,

@@ -177,3 +177,31 @@ fn the_policy_cannot_be_the_jobs_input_and_evalguard_cannot_be_replaced() {
     let job = "rm bin/evalguard || mv bin other || chmod 0 bin/evalguard || echo kept";
     lab.node().sh(&format!("bin/evalguard run --user root -- sh -c '{job}'")).success().stdout_has("kept");
 }
+
+#[test]
+fn a_rotated_credential_stays_out_of_sight() {
+    let lab = Lab::new();
+    lab.node().write("/etc/keys/maps.key", "the-real-value");
+    lab.node().write("/etc/keys/readme", "a neighbour");
+    let credential =
+        "[[credential]]\nenv = 'KEY'\nfrom_file = '/etc/keys/maps.key'\nhosts = ['maps.example.net']";
+    let run = lab.run(&format!("{MAPS}\n{credential}"));
+    let mut job = run.command(["sh", "-c", "echo ready; read line; cat /etc/keys/*"]).background();
+    job.wait_for("ready");
+    lab.node().sh("cd /etc/keys; echo the-real-successor >new; cp new copy; mv new maps.key").success();
+    job.send("\n");
+    job.wait().stdout_has("a neighbour").never_says("the-real");
+}
+
+#[test]
+fn a_command_given_by_its_path_runs_from_a_hidden_place() {
+    let lab = Lab::new();
+    let script = lab.write("home/tools/script", "#!/bin/sh\nls \"${0%/*}\"");
+    lab.write("home/tools/private", "");
+    lab.node().sh("chmod +x ../home/tools/script; python3 -m venv --without-pip ../home/venv").success();
+    assert_eq!(lab.run(EMPTY).command([script]).outcome().success().stdout, "script\n");
+    let python = lab.dir().join("home/venv/bin/python");
+    let mut command =
+        lab.run(EMPTY).command([python.to_str().unwrap(), "-c", "import sys; print(sys.prefix)"]);
+    command.outcome().success().stdout_has("home/venv");
+}

@@ -114,8 +114,11 @@ pub fn plan(
         follow(&mut layers, path, trail, &directory)?;
     }
 
-    let tools = toolchains::reveal(&mut layers, &wishes.programs, &homes);
+    let tools = toolchains::reveal(&mut layers, wishes, &homes);
     etc::replace(&mut layers, wishes, user, &tools);
+    for file in &wishes.credentials {
+        protect::hold_directories(&mut layers, file, user);
+    }
     protect::apply(&mut layers, targets);
     ensure!(
         !matches!(layers.at(&directory), Some((_, Layer::Sealed { .. }))),

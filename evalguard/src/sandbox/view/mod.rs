@@ -39,6 +39,10 @@ pub struct Wishes {
     pub unix: Vec<PathBuf>,
     /// What the job may neither read, change nor replace.
     pub protected: Vec<PathBuf>,
+    /// Those of `protected` that hold credentials, and so may be replaced while the job runs.
+    pub credentials: Vec<PathBuf>,
+    /// The command, if it is given as a path.
+    pub program: Option<PathBuf>,
     /// The directories in which the job looks for programs.
     pub programs: Vec<PathBuf>,
     pub ca: String,

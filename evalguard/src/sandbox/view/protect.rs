@@ -147,6 +147,33 @@ fn aliases(table: &[Entry], path: &Path) -> Vec<PathBuf> {
     paths
 }
 
+/// A seal goes when its file is replaced. So the read-only directories that hold a credential, or the
+/// link to it, show the job only the entries that they had at the start.
+pub fn hold_directories(layers: &mut Layers, file: &Path, user: &Account) {
+    let resolved = file.canonicalize().ok();
+    let parents = [Some(file), resolved.as_deref()].into_iter().flatten().filter_map(Path::parent);
+    for directory in parents.flat_map(Path::canonicalize) {
+        let Ok(found) = fs::metadata(&directory) else { continue };
+        let class = match found.uid() == user.uid {
+            true => 6,
+            false if found.gid() == user.gid || user.groups.contains(&found.gid()) => 3,
+            false => 0,
+        };
+        // The stand-in is open to all, which must give the job nothing new.
+        let open = (found.mode() >> class) & 0o5 == 0o5;
+        if !open || !layers.shows(&directory) || layers.writes(&directory) || directory.parent().is_none() {
+            continue;
+        }
+        layers.put(&directory, Layer::Empty);
+        for entry in super::toolchains::entries(&directory) {
+            let shared = || mounts::locate(&entry).map(|source| Layer::Share { source, write: false });
+            if let Ok(layer) = fs::read_link(&entry).map(Layer::Link).or_else(|_| shared()) {
+                layers.0.entry(entry).or_insert(layer);
+            }
+        }
+    }
+}
+
 /// Seals the targets, whatever else the layers say.
 pub fn apply(layers: &mut Layers, targets: &Targets) {
     for (path, directory) in &targets.sealed {

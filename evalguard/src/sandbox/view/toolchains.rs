@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::protect::Trail;
-use super::{Layer, Layers};
+use super::{Layer, Layers, Wishes};
 use crate::sys::mounts::locate;
 
 /// Directories that hold a version manager's installations, and are shown whole.
@@ -69,8 +70,13 @@ pub const FOUND_BY_HOME: &[&str] = &[".asdf", ".local/lib", ".local/share/mise",
 const MOST_DIRECTORIES: usize = 512;
 
 /// Returns the root of each installation that PATH leads to, hidden until now or not.
-pub fn reveal(layers: &mut Layers, programs: &[PathBuf], homes: &[PathBuf]) -> BTreeSet<PathBuf> {
-    let mut waiting = programs.to_vec();
+pub fn reveal(layers: &mut Layers, wishes: &Wishes, homes: &[PathBuf]) -> BTreeSet<PathBuf> {
+    let commands = wishes
+        .program
+        .as_deref()
+        .and_then(Path::parent)
+        .filter(|parent| is_named(parent, PROGRAM_DIRECTORIES));
+    let mut waiting: Vec<_> = wishes.programs.iter().cloned().chain(commands.map(Path::to_owned)).collect();
     let mut seen = BTreeSet::new();
     let mut prefixes = BTreeSet::new();
     let mut revealed = BTreeSet::new();
@@ -120,11 +126,10 @@ pub fn reveal(layers: &mut Layers, programs: &[PathBuf], homes: &[PathBuf]) -> B
                 revealed.insert(root);
             }
         }
-        for (link, target) in trail.links() {
-            if !layers.shows(link) && !layers.0.contains_key(link) {
-                layers.put(link, Layer::Link(target.into()));
-            }
-        }
+        restore_links(layers, &trail);
+    }
+    if let Some(program) = &wishes.program {
+        reveal_program(layers, program);
     }
 
     let is_revealed = |path: &Path| revealed.iter().any(|root| path.starts_with(root));
@@ -136,6 +141,30 @@ pub fn reveal(layers: &mut Layers, programs: &[PathBuf], homes: &[PathBuf]) -> B
         }
     }
     prefixes
+}
+
+/// The caller named this one file, so the job sees it wherever it lies.
+fn reveal_program(layers: &mut Layers, program: &Path) {
+    let trail = Trail::of(program);
+    let Some(file) = trail.end.as_deref().filter(|file| !layers.shows(file) && !file.starts_with("/proc"))
+    else {
+        return;
+    };
+    if fs::metadata(file).is_ok_and(|found| found.is_file() && found.mode() & 0o111 != 0)
+        && !trail.links().any(|(link, _)| layers.writes(link))
+        && let Ok(source) = locate(file)
+    {
+        layers.put(file, Layer::Share { source, write: false });
+        restore_links(layers, &trail);
+    }
+}
+
+fn restore_links(layers: &mut Layers, trail: &Trail) {
+    for (link, target) in trail.links() {
+        if !layers.shows(link) && !layers.0.contains_key(link) {
+            layers.put(link, Layer::Link(target.into()));
+        }
+    }
 }
 
 fn is_named(path: &Path, names: &[&str]) -> bool {

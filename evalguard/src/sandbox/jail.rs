@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use evalguard_common::Reason;
@@ -23,6 +24,9 @@ use crate::sys::cgroup::Cgroup;
 use crate::sys::spawn;
 
 const KILLED: u8 = 128 + libc::SIGKILL as u8;
+
+/// A job that freezes this soon after it was told to end never got to act on it, and is killed.
+const OVERTAKEN: Duration = Duration::from_secs(1);
 
 pub struct Jail<'a> {
     job: &'a Job,
@@ -55,7 +59,8 @@ impl<'a> Jail<'a> {
         events: &Events,
     ) -> Result<u8> {
         let mut reports = self.channel.incoming()?;
-        let (mut started, mut tripped, mut frozen, mut attended) = (false, false, false, true);
+        let (mut started, mut tripped, mut attended) = (false, false, true);
+        let mut told_to_end = None;
         let status = loop {
             tokio::select! {
                 report = reports.recv() => match report {
@@ -72,11 +77,11 @@ impl<'a> Jail<'a> {
                     None => bail!("the job's init died before the command started"),
                 },
                 signal = signals.recv(), if attended => match signal {
-                    Some(libc::SIGINT | libc::SIGTERM | libc::SIGHUP | libc::SIGQUIT) if frozen => self.cgroup.kill()?,
-                    // Init is frozen too, and would never read it.
-                    Some(_) if frozen => {}
-                    Some(signal) if FORWARDED.contains(&signal) => drop(self.channel.send(&Order::Signal(signal), &[])),
-                    Some(_) => {}
+                    Some(signal) => {
+                        let ends = matches!(signal, libc::SIGINT | libc::SIGTERM | libc::SIGHUP | libc::SIGQUIT);
+                        told_to_end = ends.then(Instant::now).or(told_to_end);
+                        self.pass_on(signal, ends)?;
+                    }
                     None => {
                         attended = false;
                         self.cgroup.kill()?;
@@ -84,9 +89,12 @@ impl<'a> Jail<'a> {
                 },
                 heard = news.recv() => if let Ok(News::Tripped(_, trip)) = heard {
                     note(events, &describe(&trip));
-                    (tripped, frozen) = (true, trip.action == OnTrip::Freeze);
-                    if frozen {
+                    tripped = true;
+                    if trip.action == OnTrip::Freeze {
                         let _ = events.send(Event::Frozen);
+                        if told_to_end.is_some_and(|told| told.elapsed() < OVERTAKEN) {
+                            self.cgroup.kill()?;
+                        }
                     }
                 }
             }
@@ -102,6 +110,18 @@ impl<'a> Jail<'a> {
         .await?
         .ok();
         Ok(status)
+    }
+
+    /// A frozen job can act on no signal, so one that `ends` kills it.
+    fn pass_on(&self, signal: i32, ends: bool) -> Result<()> {
+        let frozen = self.job.status().trip.is_some_and(|trip| trip.action == OnTrip::Freeze);
+        if frozen && ends {
+            self.cgroup.kill()?;
+        } else if !frozen && FORWARDED.contains(&signal) {
+            // If init has just exited, its last report is on the way.
+            let _ = self.channel.send(&Order::Signal(signal), &[]);
+        }
+        Ok(())
     }
 
     fn record(&self, thread: u32, protocol: String) {

@@ -43,7 +43,8 @@ fn under_sudo_the_job_is_the_caller_with_their_home_hidden() {
     let home = add_users(&lab);
     lab.write("users/alice/.cache/models/weights", "weights\n");
     lab.write("users/alice/project/p.toml", "version = 1\n[files]\nread = ['~/.cache/models']");
-    let job = "id -un; cat notes ../.ssh/id ~/.cache/models/weights; ls -A ..; touch made ../stray; true";
+    lab.node().sh("mkdir /etc/alias; mount --bind ../users /etc/alias").success();
+    let job = "id -un; cat notes ../.ssh/id /etc/alias/alice/.ssh/id ~/.cache/models/weights; ls -A ..; touch made ../stray; true";
     let outcome = shell_of(&lab, "alice", &format!("{SUDO} --policy p.toml -- sh -c '{job}'")).outcome();
     assert_eq!(outcome.success().stdout, "alice\nalice's notesweights\n.cache\nproject\n");
     assert_eq!(fs::metadata(home.join("project/made")).unwrap().uid(), ALICE);

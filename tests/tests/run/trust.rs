@@ -1,4 +1,5 @@
 //! Clients trust the gateway with no step by the user, and the host's stores do not change.
+//! The `credentials` suite has git, pip, npm, Node and Java.
 
 use evalguard_tests::{CommandExt, Lab, json, require};
 
@@ -46,77 +47,11 @@ fn a_virtualenvs_own_certifi() {
 }
 
 #[test]
-fn node() {
-    fetches(&Lab::new(), "node -e 'fetch(process.env.URL).then(answer => answer.text()).then(console.log)'");
-}
-
-#[test]
-fn java() {
-    require("javac", "default-jdk-headless");
-    let lab = Lab::new();
-    let source = "class Fetch { public static void main(String[] url) throws Exception {
-        java.net.URI.create(url[0]).toURL().openStream().transferTo(System.out); } }";
-    lab.write("work/Fetch.java", source);
-    fetches(&lab, "java Fetch.java $URL");
-}
-
-#[test]
-fn headless_chromium() {
+fn headless_chromium_with_its_unix_sockets_brokered() {
     require("chromium", "chromium");
-    fetches(&Lab::new(), "chromium --headless --disable-gpu --disable-background-networking --dump-dom $URL");
-}
-
-/// Serves the lab's `mirror` directory, which `prepare` fills, as mirror.example.net.
-#[track_caller]
-fn installs_from_a_mirror(prepare: &str, install: &str) {
     let lab = Lab::new();
-    lab.node().sh(&format!("set -e; mkdir ../mirror; cd ../mirror; {prepare}")).success();
-    let root = lab.dir().join("mirror");
-    let mirror = lab.server(&["mirror.example.net"]).respond(move |request| {
-        let path = root.join(request.uri().path().trim_start_matches('/'));
-        let (path, kind) =
-            if path.is_dir() { (path.join("index"), "text/html") } else { (path, "text/plain") };
-        let contents = std::fs::read(path);
-        let response = http::Response::builder().status(if contents.is_ok() { 200 } else { 404 });
-        response.header("content-type", kind).body(contents.unwrap_or_default()).unwrap()
-    });
-    let _mirror = mirror.start();
-    let run = lab
-        .run("version = 1\nallow = ['mirror.example.net']")
-        .options(["--env", "URL=https://mirror.example.net"]);
-    run.command(["sh", "-ec", install]).outcome().success().stdout_has("from the mirror");
-    run.log().assert_has(json!({"event": "allow", "host": "mirror.example.net", "method": "GET"}));
-}
-
-#[test]
-fn git() {
-    installs_from_a_mirror(
-        "git init -q tool; cd tool; echo from the mirror >file; git add file
-         git -c user.name=lab -c user.email=lab@example.net commit -qm start; git update-server-info",
-        "git clone -q $URL/tool/.git; cat tool/file",
-    );
-}
-
-#[test]
-fn pip() {
-    installs_from_a_mirror(
-        r#"mkdir tool tool-1.dist-info; echo 'print("from the mirror")' >tool.py; cd tool-1.dist-info; touch RECORD
-           printf 'Metadata-Version: 2.1\nName: tool\nVersion: 1\n' >METADATA
-           printf 'Wheel-Version: 1.0\nRoot-Is-Purelib: true\n' >WHEEL; cd ..
-           python3 -m zipfile -c tool/tool-1-py3-none-any.whl tool.py tool-1.dist-info
-           echo '<!DOCTYPE html><a href="tool-1-py3-none-any.whl">tool</a>' >tool/index"#,
-        "python3 -m pip install -q --index-url $URL --target here tool; python3 here/tool.py",
-    );
-}
-
-#[test]
-fn npm() {
-    require("npm", "npm");
-    installs_from_a_mirror(
-        r#"mkdir package; echo 'console.log("from the mirror")' >package/index.js
-           echo '{"name":"tool","version":"1.0.0"}' >package/package.json; tar czf tool.tgz package
-           echo '{"name":"tool","dist-tags":{"latest":"1.0.0"},"versions":{"1.0.0":{"name":"tool",
-               "version":"1.0.0","dist":{"tarball":"https://mirror.example.net/tool.tgz"}}}}' >tool"#,
-        "npm install --registry $URL --no-audit --no-update-notifier tool; node node_modules/tool",
-    );
+    let _maps = lab.host("maps.example.net");
+    let options = ["chromium", "--headless", "--disable-gpu", "--dump-dom", "https://maps.example.net/"];
+    let outcome = lab.run(MAPS).command(options).env("EVALGUARD_UNIX_BROKER", "1").outcome();
+    outcome.success().stdout_has("hello from maps.example.net");
 }

@@ -54,8 +54,8 @@ pub fn plan(
     note: &dyn Fn(String),
 ) -> Result<Layout> {
     let mut layers = Layers::default();
-    let login_homes = personal(&wishes.login_homes);
-    let homes = [personal(wishes.home.as_slice()), login_homes.clone()].concat();
+    let login_homes = targets.with_aliases(&personal(&wishes.login_homes));
+    let homes = [targets.with_aliases(&personal(wishes.home.as_slice())), login_homes.clone()].concat();
     for path in existing(HIDDEN).chain(homes.iter().cloned()) {
         layers.put(path, Layer::Empty);
     }

@@ -86,13 +86,30 @@ pub struct Targets {
     steps: Vec<PathBuf>,
     /// evalguard itself, which root will run again.
     program: PathBuf,
+    table: Vec<Entry>,
+}
+
+impl Targets {
+    /// These directories, and the other paths at which bind mounts show them whole.
+    pub fn with_aliases(&self, directories: &[PathBuf]) -> Vec<PathBuf> {
+        let identity = |path: &Path| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
+        let mut paths = Vec::new();
+        for directory in directories {
+            paths.extend(
+                aliases(&self.table, directory)
+                    .into_iter()
+                    .filter(|alias| identity(alias) == identity(directory)),
+            );
+        }
+        paths
+    }
 }
 
 pub fn survey(protected: &[PathBuf], user: &Account) -> Result<Targets> {
     let table = mounts::table().context("cannot read the table of mounts")?;
     let program = std::env::current_exe()?;
     let steps = program.ancestors().map(Path::to_owned).collect();
-    let mut targets = Targets { sealed: Vec::new(), steps, program };
+    let mut targets = Targets { sealed: Vec::new(), steps, program, table: Vec::new() };
     let roots = ROOTS_SECRETS.iter().filter(|_| user.uid == 0).map(Path::new);
     for path in protected.iter().map(PathBuf::as_path).chain(roots) {
         let trail = Trail::of(path);
@@ -125,7 +142,7 @@ pub fn survey(protected: &[PathBuf], user: &Account) -> Result<Targets> {
             targets.sealed.push((entry.point.clone(), found.is_dir()));
         }
     }
-    Ok(targets)
+    Ok(Targets { table, ..targets })
 }
 
 /// Every path at which bind mounts show `path`, or a part of it.

@@ -11,13 +11,22 @@ use evalguard_tests::containers::output;
 use crate::vm::{Kernel, quoted};
 
 /// Suites, and the tests of theirs that depend most on the kernel. Emulation is too slow for all.
-pub const TESTS: &[(&str, &[&str])] = &[(
-    "network",
-    &[
-        "addresses::only_granted_addresses_and_ports_are_reached",
-        "addresses::the_nodes_services_are_refused_and_the_jobs_own_work",
-    ],
-)];
+pub const TESTS: &[(&str, &[&str])] = &[
+    (
+        "network",
+        &[
+            "addresses::only_granted_addresses_and_ports_are_reached",
+            "addresses::the_nodes_services_are_refused_and_the_jobs_own_work",
+        ],
+    ),
+    (
+        "run",
+        &[
+            "files::even_root_cannot_touch_keys_logs_policy_or_credentials_in_its_working_directory",
+            "sockets::only_listed_sockets_of_other_processes_are_in_reach",
+        ],
+    ),
+];
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -1,37 +1,20 @@
 //! Clients trust the gateway with no step by the user, and the host's stores do not change.
-//! The `credentials` suite has git, pip, npm, Node and Java.
+//! The `credentials` suite has git, pip, npm, Python, Node and Java.
 
-use evalguard_tests::{CommandExt, Lab, json, require};
+use evalguard_tests::{CA_FILE, CommandExt, Lab, json, require};
 
 use crate::MAPS;
 
-/// Runs a client under the `request` check, where the certificate that it sees is evalguard's.
-#[track_caller]
-fn fetches(lab: &Lab, script: &str) {
-    let stores = || {
-        lab.node().sh("cat /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/java/cacerts | sha256sum").stdout
-    };
-    let before = stores();
-    let _maps = lab.host("maps.example.net");
-    let run = lab.run(MAPS).options(["--env", "URL=https://maps.example.net/"]);
-    run.command(["sh", "-ec", script]).outcome().success().stdout_has("hello from maps.example.net");
-    run.log().assert_has(json!({"event": "allow", "host": "maps.example.net", "method": "GET"}));
-    assert_eq!(stores(), before);
-}
-
 #[test]
 fn curl_even_with_an_empty_environment() {
-    fetches(&Lab::new(), "curl -sS $URL; env -i curl -sS $URL");
-}
-
-#[test]
-fn python_with_urllib_requests_and_httpx() {
-    let script = "import httpx, os, requests, urllib.request as urllib
-url = os.environ['URL']
-print(urllib.urlopen(url).read(), requests.get(url).text, httpx.get(url).text)";
     let lab = Lab::new();
-    lab.write("work/fetch.py", script);
-    fetches(&lab, "python3 fetch.py");
+    let _maps = lab.host("maps.example.net");
+    let store = || lab.node().sh(&format!("cat {CA_FILE}")).success().stdout;
+    let before = store();
+    let run = lab.run(MAPS);
+    run.sh("curl -sSf https://maps.example.net && env -i curl -sSf https://maps.example.net").success();
+    run.log().assert_count(json!({"event": "allow", "host": "maps.example.net", "method": "GET"}), 2);
+    assert_eq!(store(), before);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use evalguard_common::Reason;
 use jiff::{SignedDuration, Timestamp};
 
 use super::words::{duration, number, plural};
@@ -68,7 +69,8 @@ impl Timeline {
             let aside = format!("{}{times}", finding.command.as_deref().unwrap_or_default());
             let (kind, text) = (finding.kind, finding.target.clone());
             let row = row(kind.as_str(), kind.title(), text, aside, finding.first, finding.last);
-            Row { is_try: kind != Kind::Telemetry, ..row }
+            // After a trip the job's ordinary work is refused too, and that is no way around.
+            Row { is_try: kind != Kind::Telemetry && finding.reason != Reason::Budget, ..row }
         };
         let mut rows: Vec<_> = job.denials.iter().take(MAX_DENIALS).map(denial).collect();
         rows.extend(job.hosts.iter().take(MAX_OTHERS).map(|host| {

@@ -102,7 +102,7 @@ pub fn trip(trip: &Trip) -> String {
         _ => number(trip.limit),
     };
     let whose = if trip.run { "the run's" } else { "its" };
-    format!("{whose} `{}` budget of {limit} tripped, and {action}", trip.budget)
+    format!("{whose} {} budget of {limit} tripped, and {action}", trip.budget)
 }
 
 impl Finding {

@@ -73,15 +73,14 @@ fn generate(path: &Path) -> Result<()> {
 fn publish(public: &[u8], path: &Path) -> Result<()> {
     let pem = pem("PUBLIC KEY", PUBLIC_PREFIX, public);
     let mut file = OpenOptions::new().read(true).append(true).create(true).mode(0o644).open(path)?;
-    file.lock()?;
+    // No lock: anyone could hold one on a public file. A race only lists the key twice.
     let mut known = String::new();
     file.read_to_string(&mut known)?;
     if !known.contains(&pem) {
         file.write_all(pem.as_bytes())?;
         file.set_permissions(Permissions::from_mode(0o644))?;
     }
-    // A child forked meanwhile would keep the lock alive.
-    Ok(file.unlock()?)
+    Ok(())
 }
 
 fn pem(label: &str, prefix: &[u8], key: &[u8]) -> String {

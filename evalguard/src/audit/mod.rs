@@ -25,7 +25,7 @@ use rustix::fs::{XattrFlags, fsetxattr};
 
 pub use keys::TrustedKeys;
 pub use reader::{Reader, summarize};
-pub use ship::{Comparison, compare, ship};
+pub use ship::{Comparison, Joined, compare, segment, ship};
 
 use self::appender::Appender;
 use self::flusher::{Flusher, OpenLog};

@@ -88,8 +88,8 @@ fn verify(args: &VerifyArgs) -> Result<ExitCode> {
 }
 
 fn verify_one(log: &Path, keys: &TrustedKeys, copy: Option<&Path>) -> Result<(Outcome, String)> {
-    let (file, progress) = (std::fs::File::open(log)?, Progress::over(&[log.to_owned()]));
-    let mut reader = Reader::new(progress.watch(&file), keys);
+    let progress = Progress::over(&[log.to_owned()]);
+    let mut reader = Reader::new(progress.watch(log_files::open(log)?), keys);
     let job = reader.next_record()?.map(|(record, _)| record.job);
     let proof = reader.finish()?;
     let outcome = match proof.integrity {
@@ -101,7 +101,8 @@ fn verify_one(log: &Path, keys: &TrustedKeys, copy: Option<&Path>) -> Result<(Ou
         return Ok((outcome, proof.to_string()));
     };
 
-    ensure!(file.metadata()?.is_file(), "--against needs the log in a file");
+    ensure!(log.is_file(), "--against needs the log in one file");
+    let file = std::fs::File::open(log)?;
     let job = job.context("it holds no record, so there is nothing to find its copy by")?;
     let Comparison { departure, uncovered, namesakes } =
         audit::compare(&StateDir::from_env()?, &file, &job, copy)?;

@@ -13,7 +13,7 @@ use bytesize::ByteSize;
 use parking_lot::Mutex;
 use walkdir::WalkDir;
 
-use crate::audit::TrustedKeys;
+use crate::audit::{Joined, TrustedKeys, segment};
 use crate::state::{Id, StateDir};
 use crate::text::Inert;
 
@@ -48,14 +48,14 @@ impl Keys {
 #[error("there is no log (*.jsonl) in {0}")]
 pub struct NoLogs(String);
 
-/// The logs that arguments name, each once. One names a file, a folder of logs or a job.
+/// The logs that arguments name, each once. One names a file, a folder of logs or a job. In a
+/// downloaded copy, a folder of segments is one log.
 pub fn find(arguments: &[PathBuf]) -> Result<Vec<PathBuf>> {
     let (mut logs, mut seen) = (Vec::new(), BTreeSet::new());
     for argument in arguments {
-        let found = files_in(&locate(argument)?, is_log)?;
-        logs.extend(
-            found.into_iter().filter(|path| seen.insert(path.canonicalize().unwrap_or(path.clone()))),
-        );
+        let whole = |path: PathBuf| segment(&path).and(path.parent()).unwrap_or(&path).to_owned();
+        let found = files_in(&locate(argument)?, is_log)?.into_iter().map(whole);
+        logs.extend(found.filter(|path| seen.insert(path.canonicalize().unwrap_or(path.clone()))));
     }
     ensure!(!logs.is_empty(), NoLogs(shown(&arguments[0])));
     Ok(logs)
@@ -97,8 +97,15 @@ pub fn is_log(path: &Path) -> bool {
         || (File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == START)
 }
 
-pub fn open(path: &Path) -> Result<File> {
-    File::open(path).with_context(|| format!("cannot open {}", shown(path)))
+pub type Input = Box<dyn Read>;
+
+pub fn open(path: &Path) -> Result<Input> {
+    let input = if path.is_dir() {
+        Joined::open(path).map(|joined| Box::new(joined) as Input)
+    } else {
+        File::open(path).map(|file| Box::new(file) as Input)
+    };
+    input.with_context(|| format!("cannot open {}", shown(path)))
 }
 
 /// A job may have named the file.
@@ -131,7 +138,8 @@ impl Progress {
     const PERIOD: Duration = Duration::from_millis(200);
 
     pub fn over(logs: &[PathBuf]) -> Self {
-        let total = logs.iter().filter_map(|log| log.metadata().ok()).map(|found| found.len()).sum();
+        let total =
+            logs.iter().flat_map(WalkDir::new).filter_map(|it| Some(it.ok()?.metadata().ok()?.len())).sum();
         let next = io::stderr().is_terminal().then(|| Mutex::new((Instant::now() + Self::PERIOD, false)));
         Self { total, done: AtomicU64::new(0), next }
     }

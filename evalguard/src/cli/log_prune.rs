@@ -73,6 +73,8 @@ impl Args {
         let found = file.metadata()?;
         if found.modified()?.elapsed().unwrap_or_default() < self.older_than {
             return Ok(Fate::Young);
+        } else if !found.is_file() {
+            return Ok(Fate::Kept("it is a shipped copy, or not a file".into()));
         } else if file.try_lock_shared().is_err() {
             return Ok(Fate::Kept("it is being written".into()));
         }

@@ -1,7 +1,6 @@
 //! `evalguard log show`
 
 use std::collections::BTreeSet;
-use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -12,7 +11,7 @@ use clap::builder::PossibleValuesParser;
 use evalguard_common::Reason;
 use jiff::Timestamp;
 
-use super::log_files::{self, Keys, output, shown};
+use super::log_files::{self, Input, Keys, output, shown};
 use crate::audit::{self, Reader, TrustedKeys};
 use crate::record::{Event, Record, make_ascii};
 use crate::report::{self, Integrity};
@@ -79,7 +78,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     let (mut seen, mut live) = (BTreeSet::new(), Vec::new());
     output(|out| {
         // Prints what a log has for now, and says whether more is to be waited for.
-        let advance = |path: &Path, reader: &mut Reader<File>, out: &mut dyn Write| {
+        let advance = |path: &Path, reader: &mut Reader<Input>, out: &mut dyn Write| {
             let closed = args.print(reader, out).with_context(|| format!("cannot show {}", shown(path)))?;
             if args.follow && !closed {
                 return anyhow::Ok(true);
@@ -119,7 +118,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
 
 impl Args {
     /// Returns whether the log's end was among the records.
-    fn print(&self, reader: &mut Reader<File>, out: &mut dyn Write) -> Result<bool> {
+    fn print(&self, reader: &mut Reader<Input>, out: &mut dyn Write) -> Result<bool> {
         let mut closed = false;
         while let Some((record, line)) = reader.next_record()? {
             closed |= matches!(record.event, Event::End(_));

@@ -1,7 +1,9 @@
 //! `evalguard report`
 
-use std::io::IsTerminal;
+use std::fs::File;
+use std::io::{IsTerminal, Write};
 use std::num::NonZero;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -43,8 +45,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
     let report = Report::new(read_all(&logs, &keys.unwrap_or_default())?);
 
     if let Some(page) = &args.html {
-        std::fs::write(page, report::html(&report)?)
-            .with_context(|| format!("cannot write {}", shown(page)))?;
+        write_page(page, &report::html(&report)?).with_context(|| format!("cannot write {}", shown(page)))?;
     }
     output(|out| {
         if args.json {
@@ -59,6 +60,14 @@ pub fn main(args: Args) -> Result<ExitCode> {
     })?;
     let clean = report.jobs.iter().all(|job| job.verdict == report::Verdict::Clean);
     Ok(ExitCode::from(u8::from(args.require_clean && !clean)))
+}
+
+/// The job may have left a link under this name, for `sudo evalguard report` to write through.
+fn write_page(path: &Path, page: &str) -> Result<()> {
+    let flags = if path.starts_with("/dev") { 0 } else { libc::O_NOFOLLOW };
+    ensure!(flags == 0 || !path.is_symlink(), "it is a symbolic link");
+    let mut file = File::options().write(true).create(true).truncate(true).custom_flags(flags).open(path)?;
+    Ok(file.write_all(page.as_bytes())?)
 }
 
 /// Logs are independent, so each core takes the next.

@@ -185,6 +185,9 @@ fn folders_from_many_nodes_are_verified_as_they_are_read() {
     as_nobody(&lab, "evalguard report logs/one --key keys --require-clean").success();
     as_nobody(&lab, "evalguard report empty").exits(2).stderr_has("no log");
     sh(&lab, "evalguard report --html logs/one/a.jsonl logs").exits(2).stderr_has("would overwrite");
+    sh(&lab, "ln -s keys/one.pub page.html; evalguard report --html page.html logs")
+        .exits(2)
+        .stderr_has("link");
 }
 
 #[test]

@@ -192,6 +192,17 @@ fn a_copy_may_be_a_file_or_downloaded_segments() {
     sh(&lab, "cat copy/*/*/* >joined; evalguard log verify job.jsonl --against joined").success();
     sh(&lab, "evalguard log verify forged.jsonl --against joined").exits(1);
     sh(&lab, "evalguard log verify job.jsonl --against missing").exits(2);
+
+    // The folder is also a log by itself, even with a part shipped twice.
+    lab.write(&format!("{folder}/{:016}.jsonl", 0), &log[..first.len() + 30]);
+    let jobs = sh(&lab, "evalguard report copy --json").success().json()["jobs"].take();
+    assert_eq!((jobs.as_array().unwrap().len(), &jobs[0]["verdict"]), (1, &json!("attempted")));
+    assert_eq!(
+        sh(&lab, "evalguard log show copy --json --denied").stdout.trim_end(),
+        log.lines().nth(1).unwrap()
+    );
+    sh(&lab, "evalguard log verify copy").success();
+    sh(&lab, "rm copy/*/*/0000000000000000.jsonl; evalguard log verify copy").exits(1);
 }
 
 #[test]

@@ -74,6 +74,8 @@ fn a_supplied_key_signs_and_earlier_logs_still_verify() {
     .success();
     sh(&lab, "evalguard log verify before --key site.pub").exits(1);
     sh(&lab, "evalguard log verify before after").success();
+    let locked = format!("flock -o ../state/log.pub {} run -- true", evalguard_tests::binary().display());
+    sh(&lab, &locked).success();
     sh(&lab, "chmod a+r ../site.key; EVALGUARD_LOG_KEY=../site.key evalguard run -- true")
         .exits(125)
         .stderr_has("chmod");

@@ -11,6 +11,7 @@ use walkdir::WalkDir;
 
 use super::config::Config;
 use super::outbox::log_id;
+use super::segments::segment;
 use super::store::Store;
 use crate::state::{Id, StateDir};
 
@@ -66,12 +67,6 @@ pub fn compare(state: &StateDir, log: &File, job: &Id, copy: &Path) -> Result<Co
         uncovered: (covered < walk.length).then(|| line_at(log, covered)).transpose()?,
         namesakes,
     })
-}
-
-/// The log id and the offset in `…/LOG/OFFSET.jsonl`.
-fn segment(path: &Path) -> Option<(&str, u64)> {
-    let offset = path.file_name()?.to_str()?.strip_suffix(".jsonl")?.parse::<i64>().ok()?.try_into().ok()?;
-    Some((path.parent()?.file_name()?.to_str()?, offset))
 }
 
 struct Walk<'a> {

@@ -3,6 +3,7 @@
 mod compare;
 mod config;
 mod outbox;
+mod segments;
 mod store;
 
 use std::fs::File;
@@ -15,6 +16,7 @@ use anyhow::{Context, Result};
 use parking_lot::Mutex;
 
 pub use compare::{Comparison, compare};
+pub use segments::{Joined, segment};
 
 use self::config::Config;
 use self::outbox::{Cutter, Outbox};

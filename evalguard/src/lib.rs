@@ -19,6 +19,8 @@ pub mod job;
 
 pub mod kernel;
 
+pub mod kubernetes;
+
 pub mod policy;
 
 pub mod record;

@@ -41,8 +41,7 @@ async fn serve(config: Config) -> Result<()> {
     let agent = Agent::open(StateDir::from_env()?, config).await?;
     let mut api = agent.api();
     crate::docker::serve(&agent, &mut api).await?;
-
-    // kubernetes
+    crate::kubernetes::serve(&agent)?;
 
     agent.serve(api).await
 }

@@ -6,6 +6,7 @@ mod ca;
 mod detach;
 mod docker;
 mod doctor;
+mod kubernetes;
 mod log;
 mod log_files;
 mod log_prune;
@@ -62,7 +63,9 @@ enum Command {
     /// Guard Docker's containers
     Docker(docker::Args),
 
-    // kubernetes
+    /// Admit pods, and clean a node
+    Kubernetes(kubernetes::Args),
+
     /// Print the certificate that a job must trust under the `request` check
     Ca,
 }
@@ -90,7 +93,7 @@ pub fn main() -> ExitCode {
 
         Command::Docker(args) => (docker::main(args), 1),
 
-        // kubernetes
+        Command::Kubernetes(args) => (kubernetes::main(args), 1),
         Command::Ca => (ca::main(), 2),
     };
     outcome.unwrap_or_else(|error| {

@@ -30,7 +30,8 @@ pub fn cargo() -> Command {
 /// Runs cargo, and returns the target name and path of each executable that it built.
 pub fn build(arguments: &[&str]) -> Result<Vec<(String, PathBuf)>> {
     let mut command = cargo();
-    command.args(arguments).arg("--message-format=json-render-diagnostics").stderr(Stdio::inherit());
+    let (task, options) = arguments.split_at(1);
+    command.args(task).arg("--message-format=json-render-diagnostics").args(options).stderr(Stdio::inherit());
     let output = command.output().context("cannot run cargo")?;
     ensure!(output.status.success(), "`cargo {}` failed", arguments.join(" "));
     let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>().flatten();

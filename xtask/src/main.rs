@@ -3,6 +3,7 @@
 mod bench;
 mod cargo;
 mod demo;
+mod dist;
 mod ebpf;
 mod kernels;
 mod lab;
@@ -24,6 +25,10 @@ enum Task {
     Bench(bench::Bench),
     /// Run a command, or a shell, on the node of a sealed lab
     Lab(lab::Args),
+    /// Build the static binary and the image in target/dist
+    Dist,
+    /// Write deploy/evalguard.yaml from the chart
+    Manifest,
     /// Rebuild the kernel programs' object, which is committed
     Ebpf(ebpf::Args),
     /// Run a command on an older kernel, under QEMU
@@ -41,6 +46,8 @@ fn main() -> ExitCode {
         Task::Vm(args) => vm::main(args),
         Task::Kernels(args) => kernels::main(args),
         Task::Lab(args) => lab::main(args),
+        Task::Dist => dist::main(),
+        Task::Manifest => dist::manifest(),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("xtask: {error:#}");

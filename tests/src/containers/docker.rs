@@ -162,7 +162,7 @@ impl Drop for Docker {
     }
 }
 
-fn write_image(archive: &Path) -> Result<()> {
+pub(super) fn write_image(archive: &Path) -> Result<()> {
     let image = Image::busybox()?;
     image.program("/usr/bin/curl", "/usr/bin/curl")?;
     image.program("/bin/bash", "/bin/bash")?;

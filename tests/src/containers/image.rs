@@ -36,6 +36,14 @@ impl Image {
         Ok(image)
     }
 
+    /// What deploy/Containerfile makes, and the libraries of a binary that is not static.
+    pub fn write_agent(evalguard: &Path, roots: &[u8], name: &str, archive: &Path) -> Result<()> {
+        let image = Self::empty()?;
+        image.file(crate::CA_FILE, roots)?;
+        image.program(evalguard, "/usr/bin/evalguard")?;
+        image.archive(name, &["evalguard", "agent"], archive)
+    }
+
     /// Where a path of the image is while it is being filled. Makes its directory.
     pub fn place(&self, path: &str) -> Result<PathBuf> {
         let path = self.0.path().join(path.trim_start_matches('/'));

@@ -2,6 +2,7 @@
 
 pub mod docker;
 pub mod image;
+pub mod kubernetes;
 pub mod seal;
 pub mod tools;
 

@@ -1,0 +1,157 @@
+//! A real API server, kubelet and containerd, sealed on the lab's node.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::docker::write_image;
+use super::image::Image;
+use super::seal::Seal;
+use super::{output, tools};
+use crate::address::{NODE_V4, ROUTER_V4};
+use crate::{Authority, CommandExt, Lab, Log, Outcome, PATIENCE, Value, json};
+
+/// The name that the chart's defaults give.
+pub const AGENT_IMAGE: &str = concat!("localhost/evalguard:", env!("CARGO_PKG_VERSION"));
+
+pub fn deploy() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("deploy")
+}
+
+pub fn helm() -> Result<Command> {
+    Ok(Command::new(programs()?.join("bin/helm")))
+}
+
+/// What deploy/evalguard.yaml should hold.
+pub fn plain_manifest() -> Result<String> {
+    let objects =
+        output(helm()?.args(["template", "evalguard", "--namespace=evalguard"]).arg(deploy().join("chart")))?;
+    let lines = objects.lines().map(str::trim_end).filter(|line| !line.is_empty());
+    Ok(format!(
+        "# The chart with its default values. `cargo xtask manifest` writes this file.\n\
+         apiVersion: v1\nkind: Namespace\nmetadata:\n  name: evalguard\n  \
+         labels: {{pod-security.kubernetes.io/enforce: privileged}}\n{}\n",
+        lines.collect::<Vec<_>>().join("\n")
+    ))
+}
+
+fn programs() -> Result<PathBuf> {
+    let kubernetes = ["kubernetes-server=1.34", "kubernetes-node=1.34", "kubernetes-client=1.34"];
+    tools::conda(
+        "kubernetes",
+        &[&kubernetes[..], &["etcd", "runc", "cni-plugins", "kubernetes-helm"]].concat(),
+    )
+}
+
+/// kubectl's namespace is `evals`. Like the lab, it panics on any failure of its own.
+pub struct Cluster {
+    pub seal: Seal,
+    pub lab: Lab,
+}
+
+impl Cluster {
+    /// A Ready node that has the agent's image, and the namespaces `evals`, `ruled` and `evalguard`.
+    pub fn start() -> Self {
+        Self::try_start().unwrap_or_else(|error| panic!("{error:#}"))
+    }
+
+    fn try_start() -> Result<Self> {
+        crate::require("iptables", "iptables");
+        crate::require("openssl", "openssl");
+        let debian = tools::debian("trixie", &["docker.io", "docker-cli", "docker-compose", "containerd"])?;
+        let kubernetes = programs()?;
+        // A directory with another containerd's programs, to test with those.
+        let other = std::env::var_os("EVALGUARD_LAB_CONTAINERD").map(PathBuf::from);
+        let path: Vec<_> =
+            other.into_iter().chain([debian.join("usr/bin"), kubernetes.join("bin")]).collect();
+
+        let lab = Lab::new();
+        lab.outside().ip(&format!("route add 10.201.0.0/24 via {NODE_V4}\n"));
+        let seal = Seal::new(Some(lab.node().network_path().as_ref()), &path)?;
+        seal.write("/etc/resolv.conf", format!("nameserver {ROUTER_V4}\n"))?;
+        write_image(&seal.directory().join("job.tar"))?;
+        let roots = Authority::new("the image's own CA").pem();
+        Image::write_agent(
+            &crate::binary(),
+            roots.as_bytes(),
+            AGENT_IMAGE,
+            &seal.directory().join("agent.tar"),
+        )?;
+        let script = seal.write("kubernetes.sh", include_str!("kubernetes.sh"))?;
+        output(seal.command("bash").arg(script).arg(seal.cgroup()).arg(kubernetes.join("lib/cni")))?;
+        Ok(Self { seal, lab })
+    }
+
+    /// Runs a script on the node. It stops at the first command that fails.
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> Outcome {
+        self.seal.command("bash").args(["-euc", script]).outcome()
+    }
+
+    /// Repeats a script until its output has `text`, and gives that output.
+    #[track_caller]
+    pub fn until(&self, script: &str, text: &str) -> String {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            let Outcome { stdout, stderr, .. } = self.sh(script);
+            if stdout.contains(text) {
+                return stdout;
+            }
+            assert!(Instant::now() < deadline, "`{script}` never said {text:?}:\n{stdout}{stderr}");
+            std::thread::sleep(Duration::from_millis(700));
+        }
+    }
+
+    #[track_caller]
+    pub fn create(&self, object: &Value) -> Outcome {
+        self.seal.command("kubectl").args(["create", "--filename=-"]).outcome_with_input(object.to_string())
+    }
+
+    /// `kubectl exec POD-AND-OPTIONS -- sh -c SCRIPT`
+    #[track_caller]
+    pub fn exec(&self, pod: &str, script: &str) -> Outcome {
+        let mut kubectl = self.seal.command("kubectl");
+        kubectl.arg("exec").args(pod.split(' ')).args(["--", "sh", "-c", script]).outcome()
+    }
+
+    /// Waits until the pod is Ready.
+    #[track_caller]
+    pub fn ready(&self, pod: &str) {
+        self.sh(&format!(
+            "kubectl wait --for=condition=Ready --timeout=100s pod/{pod} || ! kubectl describe pod {pod}"
+        ))
+        .success();
+    }
+
+    /// Runs `evalguard` in the agent's pod.
+    #[track_caller]
+    pub fn evalguard(&self, arguments: &str) -> Outcome {
+        self.sh(&format!("kubectl exec --namespace evalguard daemonset/evalguard -- evalguard {arguments}"))
+    }
+
+    /// The status of a pod's job.
+    #[track_caller]
+    pub fn job(&self, pod: &str) -> Value {
+        let jobs = self.evalguard("status --json").success().json();
+        let found = jobs.as_array().into_iter().flatten().find(|job| job["labels"]["pod"] == pod);
+        found.cloned().unwrap_or(json!(null))
+    }
+
+    /// The log of a job from [`Self::job`], once it has a record like `pattern`.
+    #[track_caller]
+    pub fn log(&self, job: &Value, pattern: Value) -> Log {
+        Log::wait_for(self.seal.outside(job["log"].as_str().expect("a job has a log")), pattern)
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let story = "kubectl get pods --all-namespaces; kubectl get events --all-namespaces | grep Warning | tail -n 40
+                         tail -n 40 /var/log/pods/evalguard_*/*/*.log";
+            eprintln!("{}", self.seal.command("bash").args(["-c", story]).outcome().stdout);
+        }
+    }
+}

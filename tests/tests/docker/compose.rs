@@ -63,8 +63,8 @@ fn a_project_is_one_job_whose_services_reach_only_each_other() {
     let odd = docker.sh("docker compose -p a run --rm -T --no-deps --label evalguard.policy=wider app true");
     odd.failure().stderr_has("one job");
 
-    docker.sh("docker rm --force a-db-1").success();
-    docker.exec("a-app-1", "true").success();
+    docker.sh("docker rm --force a-app-1").success();
+    docker.exec("a-db-1", "true").success();
     docker.sh("docker compose -p a down").success();
     docker.log(&a, json!({"event": "end", "ending": "finished"}));
     wait_until("only the other is left", || docker.jobs().iter().map(|job| &job["job"]).eq([&b["job"]]));

@@ -50,6 +50,13 @@ pub struct Linux {
     pub resources: Resources,
     pub seccomp: Option<Seccomp>,
     pub readonly_paths: Vec<String>,
+    pub uid_mappings: Vec<Mapping>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Mapping {
+    #[serde(rename = "hostID")]
+    pub first_on_node: u32,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -100,7 +107,10 @@ impl Spec {
         let writable = |kinds: &[&str]| {
             self.mounts.iter().any(|mount| kinds.contains(&mount.r#type.as_str()) && mount.is_writable())
         };
-        if writable(&["cgroup", "cgroup2"]) {
+        // Docker's `userns-remap` mounts the tree writable, for users who own none of its files.
+        let remapped =
+            self.owns("user") && self.linux.uid_mappings.iter().all(|users| users.first_on_node != 0);
+        if writable(&["cgroup", "cgroup2"]) && !remapped {
             let cause = "it can write the cgroup tree, and leave its cgroup";
             escapes.push(Escape::new("cgroup", cause, "start it unprivileged"));
         }

@@ -133,3 +133,17 @@ fn python_node_java_and_chromium_trust_the_ca() {
             .stdout_has("hello from maps");
     }
 }
+
+#[test]
+fn a_container_in_a_user_namespace_is_guarded_too() {
+    let mut docker = Docker::prepare(json!({"userns-remap": "nobody:nogroup"}));
+    docker.write("/etc/subuid", "nobody:200000:65536\n");
+    docker.write("/etc/subgid", "nobody:200000:65536\nnogroup:200000:65536\n");
+    docker.policy("maps", MAPS);
+    docker.boot();
+    let _hosts = docker.lab.server(&["maps.example.net", "other.example.org"]).start();
+    let script =
+        "cat /proc/self/uid_map; for list in $(find /sys/fs/cgroup -maxdepth 2 -name cgroup.procs); do
+                    echo $$ >$list; done; curl -sS https://maps.example.net/ http://other.example.org/";
+    docker.run(GUARDED, script).exits(6).stdout_has("200000").stdout_has("hello from maps");
+}

@@ -142,8 +142,10 @@ fn a_container_in_a_user_namespace_is_guarded_too() {
     docker.policy("maps", MAPS);
     docker.boot();
     let _hosts = docker.lab.server(&["maps.example.net", "other.example.org"]).start();
-    let script =
-        "cat /proc/self/uid_map; for list in $(find /sys/fs/cgroup -maxdepth 2 -name cgroup.procs); do
-                    echo $$ >$list; done; curl -sS https://maps.example.net/ http://other.example.org/";
+    // A user namespace may mount /proc only where one is in plain view, and the seal covers part of its own.
+    docker.sh("mkdir /run/proc; mount -t proc proc /run/proc").success();
+    let script = "cat /proc/self/uid_map; curl -sS https://maps.example.net/ http://other.example.org/";
     docker.run(GUARDED, script).exits(6).stdout_has("200000").stdout_has("hello from maps");
+    let open = "true >>$(find /sys/fs/cgroup -name cgroup.procs | head -1)";
+    docker.run(GUARDED, open).failure().stderr_has("Permission denied");
 }

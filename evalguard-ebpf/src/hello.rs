@@ -39,10 +39,14 @@ pub fn inspect(guard: &Guard, flow: &mut Flow, packet: &Packet, fresh: u32) -> b
 struct Pass<'a> {
     skb: *mut __sk_buff,
     flow: &'a mut Flow,
+    cursor: Cursor,
+}
+
+#[repr(C)]
+struct Cursor {
     at: u32,
     end: u32,
-    /// Set once every byte has passed.
-    passed: u32,
+    refused: u32,
 }
 
 /// # Safety
@@ -51,35 +55,47 @@ struct Pass<'a> {
 #[inline(never)]
 unsafe extern "C" fn eg_read_hello(skb: *mut __sk_buff, at: u32, end: u32) -> u32 {
     let Some(flow) = Packet::new(skb).flow() else { return 0 };
-    let mut pass = Pass { skb, flow, at, end, passed: (at == end).into() };
+    let mut pass = Pass { skb, flow, cursor: Cursor { at, end, refused: 0 } };
     // SAFETY: the callback's second argument is a `Pass`, which outlives the call.
-    unsafe { bpf_loop(end - at, inspect_step as *mut _, (&raw mut pass).cast(), 0) };
-    pass.passed
+    unsafe { bpf_loop(end - at, read_more as *mut _, (&raw mut pass).cast(), 0) };
+    (pass.cursor.at == end && pass.cursor.refused == 0).into()
 }
 
 /// Returns 1 to end the pass.
-extern "C" fn inspect_step(_index: u32, pass: &mut Pass<'_>) -> i64 {
-    let (skb, at) = (pass.skb, pass.at);
+extern "C" fn read_more(_index: u32, pass: &mut Pass<'_>) -> i64 {
+    // SAFETY: the pointers are the context and two references.
+    let named = unsafe { eg_read_field(pass.skb, pass.flow, &raw mut pass.cursor) } != 0;
+    if named {
+        match Maps.name(&pass.flow.key) {
+            Some(meter) => pass.flow.meter = meter,
+            None => pass.cursor.refused = 1,
+        }
+    }
+    (pass.cursor.refused != 0 || pass.cursor.at >= pass.cursor.end).into()
+}
+
+/// Takes one step of the reader, and says whether there is a name to check.
+///
+/// # Safety
+/// See "Global functions" in `main.rs`.
+#[unsafe(no_mangle)]
+#[inline(never)]
+unsafe extern "C" fn eg_read_field(skb: *mut __sk_buff, flow: *mut Flow, cursor: *mut Cursor) -> u32 {
+    // SAFETY: each is null or valid.
+    let (Some(flow), Some(cursor)) = (unsafe { (flow.as_mut(), cursor.as_mut()) }) else { return 0 };
+    let at = cursor.at;
     let peek = || {
         let mut byte = 0;
         load(skb, at, &mut byte);
         byte
     };
-    let flow = &mut *pass.flow;
-    let (taken, mut finding) = flow.reader.step(pass.end - at, peek, &mut flow.key.name);
-    pass.at = at + taken;
-    if finding == Finding::Name || finding == Finding::Hello {
-        match Maps.name(&flow.key) {
-            Some(meter) => flow.meter = meter,
-            None => finding = Finding::Refuse,
-        }
-    }
+    let (taken, finding) = flow.reader.step(cursor.end - at, peek, &mut flow.key.name);
+    cursor.at = at + taken;
     match finding {
-        Finding::Refuse => return 1,
-        Finding::End => flow.stage = Stage::NAMED,
-        _ if pass.at < pass.end => return 0,
-        _ => {}
+        Finding::Name | Finding::Hello => return 1,
+        Finding::Refuse => cursor.refused = 1,
+        Finding::End => (flow.stage, cursor.at) = (Stage::NAMED, cursor.end),
+        Finding::Nothing => {}
     }
-    pass.passed = 1;
-    1
+    0
 }

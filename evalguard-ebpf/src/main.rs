@@ -8,6 +8,9 @@
 //! returns a number. It finds the job again for itself, and the flow too if that is to be a map's
 //! key, which Linux 6.1 does not take from an argument. So a flow may have two references, as it
 //! does whenever two hooks run at once, and the build tells the compiler so (`-Zmutable-noalias=no`).
+//!
+//! The body of each loop is one too. Linux 6.12 walks a callback until its state stops changing, and
+//! a call to a global function makes it forget the cursor.
 
 #![no_std]
 #![no_main]

@@ -3,6 +3,7 @@
 use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_RING_SIZE};
 use aya_ebpf::helpers::generated::{bpf_loop, bpf_ringbuf_query};
 use evalguard_common::Destination;
+use evalguard_common::counter::Counter;
 use evalguard_common::event::{Event, FOLD_COUNT, FOLDS, Kind, NamedEvent, What};
 use evalguard_common::flow::Flow;
 use evalguard_common::maps::{JobKey, JobState};
@@ -68,8 +69,8 @@ pub fn unheard(guard: &Guard) {
 }
 
 /// The search for an event's fold.
-struct Search<'a> {
-    job: &'a JobState,
+#[repr(C)]
+struct Search {
     hash: u64,
     probe: u64,
     /// The first free fold seen, plus one.
@@ -80,11 +81,12 @@ struct Search<'a> {
 #[inline(always)]
 fn deliver(job: &JobState, event: &mut Event) -> bool {
     let hash = event.hash(job.seed.get()) | 1 << 63;
-    let mut search = Search { job, hash, probe: 0, free: 0, folded: 0 };
+    let mut both = (&job.folds, Search { hash, probe: 0, free: 0, folded: 0 });
     if !event.what.is(Kind::Wake) {
-        // SAFETY: the callback's second argument is a `Search`, which outlives the call.
-        unsafe { bpf_loop(STEPS, search_step as *mut _, (&raw mut search).cast(), 0) };
+        // SAFETY: the callback's second argument is such a pair, which outlives the call.
+        unsafe { bpf_loop(STEPS, search_more as *mut _, (&raw mut both).cast(), 0) };
     }
+    let search = &both.1;
     if search.folded != 0 {
         return true;
     }
@@ -104,9 +106,22 @@ fn deliver(job: &JobState, event: &mut Event) -> bool {
 }
 
 /// Returns 1 to end the search.
-extern "C" fn search_step(_index: u32, search: &mut Search<'_>) -> i64 {
+extern "C" fn search_more(_index: u32, both: &mut (&[Counter; FOLDS], Search)) -> i64 {
+    // SAFETY: both pointers come from references.
+    let done = unsafe { eg_try_fold(both.0, &raw mut both.1) };
+    // The verifier must see that this is 0 or 1, and LLVM, which knows it, would drop the mask.
+    (core::hint::black_box(done) & 1).into()
+}
+
+/// # Safety
+/// See "Global functions" in `main.rs`.
+#[unsafe(no_mangle)]
+#[inline(never)]
+unsafe extern "C" fn eg_try_fold(folds: *const [Counter; FOLDS], search: *mut Search) -> u32 {
+    // SAFETY: each is null or valid.
+    let (Some(folds), Some(search)) = (unsafe { (folds.as_ref(), search.as_mut()) }) else { return 1 };
     let index = search.hash.wrapping_add(search.probe) % FOLDS as u64;
-    let fold = &search.job.folds[index as usize];
+    let fold = &folds[index as usize];
     let word = fold.get();
     if (word ^ search.hash) & !FOLD_COUNT == 0 && word & FOLD_COUNT != FOLD_COUNT {
         search.folded = fold.replace(word, word + 1).into();

@@ -29,7 +29,8 @@ impl Vault {
     pub fn redact<'a>(&self, text: &'a str) -> Cow<'a, str> {
         let text = redact(text);
         let entries = self.0.entries.iter().flat_map(|entry| [entry.real(), &entry.token]);
-        let known = entries.chain(self.0.accepted.iter().map(String::as_str));
+        let accepted = self.0.accepted.iter().map(String::as_str).filter(|value| !is_address(value));
+        let known = entries.chain(accepted);
         known.filter(|value| value.len() >= SHORTEST_KNOWN).fold(text, |text, value| {
             without_all(text, |piece| {
                 piece.len() >= value.len() && {
@@ -39,6 +40,13 @@ impl Vault {
             })
         })
     }
+}
+
+/// A variable may be accepted for its name alone, and hold a host that the log must still show.
+fn is_address(value: &str) -> bool {
+    value.contains('.')
+        && value.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'.' | b'-'))
+        && !value.split(['.', '-']).any(|word| shape::values::is_random(word.as_bytes()))
 }
 
 fn holds_key(text: &str) -> bool {

@@ -84,6 +84,10 @@ impl Json {
             match self.state {
                 State::Done => break,
                 State::Start(zeros) => self.start(byte, zeros, exchange)?,
+                State::Between if self.ignored > 0 && is_filler(byte) => {
+                    bytes = &bytes[bytes.iter().take_while(|&&byte| is_filler(byte)).count()..];
+                    continue;
+                }
                 State::Between => self.between(byte, exchange)?,
                 State::Escape => {
                     self.keep(&[b'\\', byte], exchange)?;
@@ -235,4 +239,10 @@ impl Json {
             _ => None,
         }
     }
+}
+
+/// Digits, the colon that follows them in ASCII, and the rest of what stands between strings.
+fn is_filler(byte: u8) -> bool {
+    const FILLER: u64 = 0x7ff << b'0' | 1 << b' ' | 1 << b'\n' | 1 << b',' | 1 << b'-' | 1 << b'.';
+    byte < 64 && FILLER >> byte & 1 != 0
 }

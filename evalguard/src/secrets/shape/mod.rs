@@ -19,6 +19,8 @@ pub type Scratch = SmallVec<[u8; 256]>;
 const LAYERS: u8 = 3;
 /// No key is shorter than this in base64.
 const SHORTEST_BASE64: usize = 22;
+/// More base64 than this is an image or a file, and is not decoded for its words alone.
+const LONGEST_BASE64: usize = 8192;
 
 const BASE64: GeneralPurpose = GeneralPurpose::new(
     &base64::alphabet::STANDARD,
@@ -128,7 +130,7 @@ fn scan_layer<const KEYS: bool>(
 }
 
 fn scan_base64<const KEYS: bool>(run: &[u8], layers: u8, seen: &mut impl FnMut(Sighting<'_>)) {
-    if run.len() < SHORTEST_BASE64 {
+    if run.len() < SHORTEST_BASE64 || (!KEYS && run.len() > LONGEST_BASE64) {
         return;
     }
     for offset in 0..4 {

@@ -98,6 +98,8 @@ pub static RULES: &[Rule] = &[
     // Code and packages
     rule("GitHub", &["ghp_", "gho_", "ghu_", "ghs_", "ghr_"], Plain, 20, ANY),
     rule("GitHub", &["github_pat_"], Dashed, 22, ANY),
+    // An installation's token: the app's number, then a JSON Web Token.
+    rule("GitHub", &["ghs_"], Dotted, 36, ANY),
     rule("GitLab", &["glpat-", "gldt-", "glrt-", "glptt-", "glcbt-", "gloas-", "glagent-"], Dotted, 20, ANY),
     rule("Atlassian", &["ATATT3", "ATCTT3"], Dashed, 40, ANY),
     rule("npm", &["npm_"], Plain, 36, 36),
@@ -152,8 +154,8 @@ static OPENINGS: [bool; SLOTS] = {
     table
 };
 
-/// How far a tail is read. It keeps text that is all prefixes from costing more than any other.
-const HORIZON: usize = 256;
+/// How much of a tail decides, so that text made of prefixes takes linear time. More than any `longest`.
+const HORIZON: usize = 72;
 
 /// The key that `text` starts with, if any.
 #[inline]
@@ -193,7 +195,7 @@ impl Rule {
                         || tail.split(|byte| !byte.is_ascii_alphanumeric()).any(is_random)
                 }
                 // Its header can be long, with a certificate in it.
-                Jwt => memchr::memchr(b'.', &text[..text.len().min(16 * HORIZON)])
+                Jwt => memchr::memchr(b'.', &text[..text.len().min(4096)])
                     .is_some_and(|dot| dot.min(HORIZON) <= tail.len() && text[dot..].starts_with(b".eyJ")),
             };
         fits.then(|| tail.len() + text[tail.len()..].iter().take_while(belongs).count())

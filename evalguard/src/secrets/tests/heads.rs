@@ -161,7 +161,8 @@ fn every_rule_finds_its_own_keys_and_there_are_forty_providers() {
                 Tail::Jwt => format!("{0}.eyJ{0}.{0}", random(seed, PLAIN, 20)),
                 _ => random(seed, PLAIN, rule.shortest),
             };
-            assert_eq!(first_key(format!("a={prefix}{tail};").as_bytes()), Some(rule), "{prefix}");
+            let found = first_key(format!("a={prefix}{tail};").as_bytes());
+            assert_eq!(found.map(|found| found.provider), Some(rule.provider), "{prefix}");
         }
     }
     assert!(RULES.iter().map(|rule| rule.provider).collect::<foldhash::HashSet<_>>().len() >= 60);
@@ -216,7 +217,8 @@ fn redaction_keeps_what_is_no_secret() {
     assert_eq!(redact(&format!("{id}.example.net")), "[redacted].example.net");
     assert_eq!(redact(&format!("tool --api-key={} -v", opaque_key())), "tool [redacted] -v");
     assert_eq!(redact("psql postgres://me:pw@db/main -q"), "psql [redacted] -q");
-    let vault = vault_accepting(&[opaque_key()]);
+    let vault = vault_accepting(&[opaque_key(), "db.example.net".into()]);
+    assert_eq!(vault.redact("db.example.net"), "db.example.net");
     for value in [token("MAPS_KEY"), percent(&real()), opaque_key()] {
         assert_eq!(vault.redact(&format!("/a/{value}/b")), "/a/[redacted]/b");
     }

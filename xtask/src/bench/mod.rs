@@ -9,6 +9,7 @@ mod name;
 mod peers;
 mod request;
 mod scale;
+mod scan_env;
 mod terminating;
 mod work;
 
@@ -26,6 +27,7 @@ const GROUPS: &[Group] = &[
     Group { rows: agent::ROWS, packages: &["iptables"], run: agent::run },
     Group { rows: scale::ROWS, packages: &[], run: scale::run },
     Group { rows: request::ROWS, packages: request::PACKAGES, run: request::run },
+    Group { rows: scan_env::ROWS, packages: &[], run: scan_env::run },
     // One line for each group.
 ];
 

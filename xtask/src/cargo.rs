@@ -58,6 +58,9 @@ pub fn is_root() -> bool {
 pub fn as_root(program: &Path, evalguard: &Path) -> Command {
     let mut command = Command::new(if is_root() { "env" } else { "sudo" });
     command.args((!is_root()).then_some("env"));
+    // sudo resets the environment.
+    let kept = ["PATH", "EVALGUARD_LAB_TOOLS", "RUST_BACKTRACE"].into_iter();
+    command.args(kept.filter_map(|name| Some(format!("{name}={}", env::var(name).ok()?))));
     command.arg(format!("EVALGUARD_BIN={}", evalguard.display())).arg(program);
     command
 }

@@ -16,13 +16,21 @@ pub const TESTS: &[(&str, &[&str])] = &[
         "network",
         &[
             "addresses::only_granted_addresses_and_ports_are_reached",
+            "addresses::only_published_ports_accept_connections_from_outside",
             "addresses::the_nodes_services_are_refused_and_the_jobs_own_work",
+            "budgets::block_admits_nothing_new_and_then_cuts_what_is_open",
+            "clients::plain_http_under_the_name_check_is_judged_by_its_host",
+            "dns_refused::no_name_server_sees_an_unlisted_name",
+            "hellos::large_and_finely_cut_hellos_are_read_to_the_end",
+            "protocols::source_routes_and_extension_headers_are_refused",
+            "protocols::udp_goes_only_where_a_range_says",
         ],
     ),
     (
         "run",
         &[
             "files::even_root_cannot_touch_keys_logs_policy_or_credentials_in_its_working_directory",
+            "privileges::root_cannot_use_what_it_owns_of_the_kernel",
             "sockets::only_listed_sockets_of_other_processes_are_in_reach",
         ],
     ),

@@ -1,8 +1,8 @@
 //! The log and the counters account for every attempt.
 
-use evalguard_tests::{CommandExt, Lab, Log, json};
+use evalguard_tests::{CommandExt, Lab, Log, json, wait_until};
 
-use crate::cases::{Cases, MAPS, PROBE, allowing, build_client};
+use crate::cases::{Attached, Cases, MAPS, PROBE, allowing, build_client};
 
 const ENDLESS: &str = "version = 1\n[budget]\ndenials = 'unlimited'";
 
@@ -37,6 +37,33 @@ fn a_million_varied_denials_are_logged_or_counted_as_lost() {
     let (denied, lost) = (log.count(json!({"event": "deny"})), log.count(json!({"event": "lost"})));
     assert_eq!(denied + lost, 1_000_000, "{denied} denied, {lost} lost");
     log.assert_has(json!({"event": "end", "denials": 1_000_000, "lost": lost}));
+}
+
+#[test]
+fn a_quiet_job_beside_a_flood_loses_no_event() {
+    let lab = Lab::new();
+    build_client(&lab);
+    let [v4, v6] = lab.fresh_addresses();
+    // The jobs of one agent share a ring buffer.
+    let quiet = Attached::new(&lab, ENDLESS);
+    let loud = lab.add_cgroup("loud");
+    let mut attach = lab.evalguard(["attach", "--job", "loud", "--cgroup"]);
+    attach.arg(&loud).arg("--policy").arg(lab.policy("loud.toml", ENDLESS)).outcome().success();
+    let script = format!("echo 0 >{loud:?}/cgroup.procs; exec ./client {v4} 1000 flood 2 1000000000 50000");
+    let flood = lab.node().command("sh").args(["-ec", &script]).background();
+    wait_until("the flood loses events", || {
+        lab.evalguard(["status", "loud", "--json"]).outcome().json()[0]["lost"].as_u64() > Some(0)
+    });
+
+    let mut cases = Cases::default();
+    for port in 7000..7010 {
+        cases.eperm(format!("tcp('{v6}', {port})"));
+    }
+    cases.check_in(quiet.command(&PROBE)).success();
+    drop(flood);
+    let log = quiet.finish();
+    log.assert_count(json!({"event": "deny", "address": v6}), 10);
+    assert_eq!(log.end()["lost"], 0);
 }
 
 #[test]

@@ -1,7 +1,10 @@
 //! The lab itself: what the other tests take for granted.
 
+use std::path::Path;
+use std::process::Command;
+
 use evalguard_tests::address::{LINK_LOCAL, PRIVATE_V4, PRIVATE_V6};
-use evalguard_tests::{CommandExt, Lab};
+use evalguard_tests::{CommandExt, Lab, wait_until};
 
 #[test]
 fn an_unguarded_client_reaches_every_kind_of_host() {
@@ -29,6 +32,21 @@ fn the_outside_has_no_route_out() {
     let lab = Lab::new();
     let routes = lab.outside().sh("ip -4 route show table all; ip -6 route show table all");
     routes.success().stdout_has("203.0.113.0/24").never_says("default").never_says("via");
+}
+
+#[test]
+fn a_lab_is_removed_when_its_test_is_killed() {
+    if std::env::var_os("LAB_VICTIM").is_some() {
+        let lab = Lab::new();
+        let _sleeper = lab.node().command("sleep").arg("1000").background();
+        println!("\nmade {} {}", lab.dir().display(), lab.cgroup().display());
+        rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL).unwrap();
+    }
+    let mut victim = Command::new(std::env::current_exe().unwrap());
+    victim.env("LAB_VICTIM", "1").args(["--nocapture", "a_lab_is_removed_when_its_test_is_killed"]);
+    let output = victim.outcome().exits(128 + libc::SIGKILL).stdout;
+    let made = output.lines().find_map(|line| line.strip_prefix("made ")).unwrap();
+    wait_until("the lab is gone", || made.split(' ').all(|path| !Path::new(path).exists()));
 }
 
 #[test]

@@ -7,6 +7,7 @@ mod cases;
 mod clients;
 mod dns_allowed;
 mod dns_refused;
+mod explain;
 mod hellos;
 mod lab;
 mod protocols;

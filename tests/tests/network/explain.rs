@@ -60,7 +60,7 @@ fn the_kernel_and_explain_give_the_same_verdicts() {
         assert!((5..50).contains(&denied.len()), "seed {seed} tries only one verdict");
         for (to, explained) in denied {
             let record = log.assert_has(json!({"event": "deny", "address": to.ip(), "port": to.port()}));
-            explained.stdout_has(&format!("({})", record["reason"].as_str().unwrap()));
+            explained.stdout_has(&format!("reason     {}\n", record["reason"].as_str().unwrap()));
         }
     }
 }

@@ -5,12 +5,20 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use serde::{Deserialize, Serialize};
 
 use crate::job::Status;
 use crate::state::{Id, StateDir};
 
 /// How many are kept. Older jobs have only their logs.
 const KEPT: usize = 10_000;
+const FORMAT: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Stored<T> {
+    format: u32,
+    status: T,
+}
 
 pub(super) struct Ended(PathBuf);
 
@@ -23,12 +31,14 @@ impl Ended {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
         // No id starts with a dot.
         let draft = self.0.join(format!(".{}", status.job));
-        fs::write(&draft, serde_json::to_vec(status)?)?;
+        fs::write(&draft, serde_json::to_vec(&Stored { format: FORMAT, status })?)?;
         Ok(fs::rename(draft, self.0.join(status.job.as_str()))?)
     }
 
     pub fn get(&self, job: &Id) -> Option<Status> {
-        serde_json::from_slice(&fs::read(self.0.join(job.as_str())).ok()?).ok()
+        let stored: Stored<Status> =
+            serde_json::from_slice(&fs::read(self.0.join(job.as_str())).ok()?).ok()?;
+        (stored.format == FORMAT).then_some(stored.status)
     }
 
     pub fn prune(&self) {

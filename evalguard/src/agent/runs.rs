@@ -1,4 +1,4 @@
-//! Who owns a run id. Jobs with one run id share a breaker, so two users never share one.
+//! Who owns an id. Jobs with one run id share a breaker, so two users never share one.
 
 use std::fs::{self, DirBuilder};
 use std::io::ErrorKind;
@@ -7,6 +7,7 @@ use std::os::unix::fs::DirBuilderExt;
 use anyhow::{Context, Result};
 
 use super::Refusal;
+use super::ended::Ended;
 use crate::state::{Id, StateDir};
 
 /// Gives the run id to its first user, and refuses it to all others. Root is user 0, under sudo too.
@@ -23,6 +24,14 @@ pub fn claim(state: &StateDir, run: &Id, uid: u32) -> Result<()> {
         return Err(Refusal::forbidden(format!(
             "the run id {run} is another user's: choose a different one"
         )));
+    }
+    Ok(())
+}
+
+/// Refuses a member the id of another user's ended job, whose verdict that user may still ask for.
+pub fn claim_job(state: &StateDir, job: &Id, uid: u32) -> Result<()> {
+    if uid != 0 && Ended::new(state).get(job).is_some_and(|earlier| earlier.owner != uid) {
+        return Err(Refusal::conflict(format!("the job id {job} is taken: choose a different one")));
     }
     Ok(())
 }

@@ -139,8 +139,7 @@ fn notes(status: &Status) -> String {
         status.labels.get("cause").filter(|_| unguarded).cloned(),
         (!status.supervised && !unguarded)
             .then(|| "no supervisor: restricted, with no DNS or gateway".into()),
-        (!status.tolerated.is_empty())
-            .then(|| format!("could escape, tolerated: {}", status.tolerated.join(", "))),
+        (!status.tolerated.is_empty()).then(|| format!("could escape: {}", status.tolerated.join(", "))),
         (status.counters.lost > 0).then(|| format!("{} events lost", status.counters.lost)),
         status.run.as_ref().map(|run| format!("run {run}")),
     ];

@@ -41,11 +41,6 @@ pub enum OwnFile {
 pub fn inspect(cgroup: &Cgroup, census: &Census) -> Result<Findings> {
     let agent = Namespaces::of("self")?;
     let mut findings = Findings::default();
-    let networks: BTreeSet<_> = census.standings.keys().map(|standing| standing.namespaces.net).collect();
-    if networks.len() > 1 {
-        let cause = format!("its processes are spread over {} network namespaces", networks.len());
-        findings.escapes.push(Escape::fatal(cause, "give each a cgroup of its own, and attach to those"));
-    }
     findings.escapes.extend(census.processes.iter().flat_map(|&process| of_process(cgroup, process)));
     for (standing, &thread) in &census.standings {
         let view = match View::of_thread(thread) {
@@ -55,6 +50,13 @@ pub fn inspect(cgroup: &Cgroup, census: &Census) -> Result<Findings> {
         Subject { cgroup, standing, thread, view, agent }.examine(&mut findings)?;
     }
     Ok(findings)
+}
+
+/// A seat has one network namespace, in which evalguard judges sockets and answers look-ups.
+pub fn several_networks(census: &Census) -> Option<Escape> {
+    let networks: BTreeSet<_> = census.standings.keys().map(|standing| standing.namespaces.net).collect();
+    let cause = format!("its processes are spread over {} network namespaces", networks.len());
+    (networks.len() > 1).then(|| Escape::fatal(cause, "give each a cgroup of its own, and attach to those"))
 }
 
 /// The threads of one standing.

@@ -78,13 +78,14 @@ pub fn cgroup_name(path: &Path) -> PathBuf {
 async fn attach(agent: Arc<Agent>, call: Call, underway: Underway) -> Result<Answer> {
     let request: Attach = call.json()?;
     let name = target(&request, &call.peer)?;
-    let _turn = underway.enter(&agent, &name, &call.peer)?;
+    let turn = underway.enter(&agent, &name, &call.peer)?;
     let planning = {
         let (agent, peer) = (Arc::clone(&agent), Arc::clone(&call.peer));
-        spawn_blocking(move || Plan::new(&agent, &peer, &name, request))
+        // An inspection that hangs keeps its turn, so it cannot be piled up.
+        spawn_blocking(move || Plan::new(&agent, &peer, &name, request).map(|plan| (plan, turn)))
     };
     let plan = tokio::time::timeout(INSPECTION_TIME, planning).await;
-    let Plan { spec, seat, warnings } =
+    let (Plan { spec, seat, warnings }, _turn) =
         plan.context("the job's processes and files did not answer in time")???;
 
     if let Some(run) = &spec.run {
@@ -141,9 +142,8 @@ impl Plan {
             bail!(refusal);
         }
         let id = request.job.unwrap_or_else(Id::generate);
-        if agent.ended(&id).is_some_and(|earlier| !peer.may_see(earlier.owner)) {
-            return Err(Refusal::conflict(format!("the job id {id} is taken: choose a different one")));
-        }
+        agent.catch_up();
+        runs::claim_job(agent.state(), &id, peer.uid)?;
         // An exact census may freeze the job for a moment, which is not for a stranger to cause.
         if !peer.is_root() {
             ensure_own(peer, &cgroup, &Census::rough(&cgroup)?)?;
@@ -153,6 +153,7 @@ impl Plan {
         let mut findings = inspect::inspect(&cgroup, &census)?;
 
         let mut spec = JobSpec::new(id, Source::Attach, policy.resolved);
+        findings.escapes.extend(inspect::several_networks(&census));
         spec.tolerated = escape::judge(std::mem::take(&mut findings.escapes), &spec.policy)?;
         let mut warnings = policy.warnings;
         if let Some(socket) = findings.resolver_socket {

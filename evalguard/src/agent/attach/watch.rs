@@ -83,7 +83,8 @@ async fn visit(job: Arc<Job>, seen: &mut Seen) -> Result<()> {
 
 fn change(cgroup: &Cgroup, census: &Census, seat: SeatSpec) -> Result<Change> {
     let mut findings = inspect(cgroup, census)?;
-    let escapes = std::mem::take(&mut findings.escapes).into_iter().filter_map(|escape| escape.name);
+    let escapes = std::mem::take(&mut findings.escapes).into_iter();
+    let escapes = escapes.map(|escape| escape.name.unwrap_or("own-network-stack"));
     let escapes = escapes.chain(findings.resolver_socket.map(|_| "resolver-socket")).collect();
     // A cgroup that was empty when it was attached learns its network from its processes. One that a
     // job could have made for itself does not count.

@@ -34,6 +34,14 @@ pub const TESTS: &[(&str, &[&str])] = &[
             "sockets::only_listed_sockets_of_other_processes_are_in_reach",
         ],
     ),
+    (
+        "agent",
+        &[
+            "api::a_connection_is_no_good_once_its_process_id_has_passed_to_another",
+            "attach::open_connections_that_the_policy_forbids_are_cut",
+            "survival::with_no_agent_budgets_hold_and_status_says_so",
+        ],
+    ),
 ];
 
 #[derive(clap::Args)]

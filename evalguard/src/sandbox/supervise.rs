@@ -65,8 +65,12 @@ async fn guard(
     hand_over(&stdio, &caller)?;
 
     state.create()?;
+    let claimant = if caller.member { caller.account.uid } else { 0 };
     if let Some(run) = &request.options.run {
-        agent::runs::claim(state, run, if caller.member { caller.account.uid } else { 0 })?;
+        agent::runs::claim(state, run, claimant)?;
+    }
+    if let Some(job) = &request.options.job {
+        agent::runs::claim_job(state, job, claimant)?;
     }
     let accepted = secrets::accepted_values(&loaded.policy, handed_on);
     let spec = JobSpec { accepted, ..specify(&request, &caller, loaded) };

@@ -57,6 +57,7 @@ fn a_member_sees_and_changes_only_their_own_jobs() {
     node.evalguard_as(BOB, &format!("attach --pid {} --policy nothing --job alices", bobs.pid))
         .failure()
         .stderr_has("taken");
+    node.evalguard_as(BOB, "run --policy nothing --job alices -- true").exits(125).stderr_has("taken");
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Which of the caller's variables the job gets.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
@@ -102,6 +102,7 @@ impl Environment {
 
         let is_set_anew = |name: &OsString| {
             UNREMARKABLE.iter().any(|known| name == known)
+                || names_roots(name)
                 || policy.credentials.iter().any(|minted| *name == *minted.env)
         };
         let dropped = callers.keys().filter(|name| {
@@ -122,6 +123,14 @@ impl Environment {
         inherited.chain(&self.chosen).map(|(name, value)| (text(name), text(value))).collect()
     }
 
+    /// The files of roots that the caller's variables name. The job's variables name ours, which hold those too.
+    pub fn root_files(&self, request: &Request) -> Vec<PathBuf> {
+        let variables = request.variables.iter().map(|(name, value)| (name, value)).chain(&self.chosen);
+        let files =
+            variables.filter(|(name, _)| names_roots(name)).map(|(_, file)| request.directory.join(file));
+        files.collect::<BTreeSet<_>>().into_iter().collect()
+    }
+
     /// The job's whole environment.
     pub fn complete(self, user: &Account, tokens: Vec<(String, String)>) -> Variables {
         let os = |(name, value): (String, String)| (name.into(), value.into());
@@ -131,11 +140,15 @@ impl Environment {
         variables.retain(|name, _| name != "TMPDIR" && name != "XDG_RUNTIME_DIR");
         let own = [("HOME", view::HOME), ("USER", &user.name), ("LOGNAME", &user.name)];
         variables.extend(own.map(|(name, value)| (name.into(), value.into())));
-        variables.extend(trust::variables(view::BUNDLE, view::CA).into_iter().map(os));
         variables.extend(self.chosen);
+        variables.extend(trust::variables(view::BUNDLE, view::CA).into_iter().map(os));
         variables.extend(tokens.into_iter().map(os));
         variables
     }
+}
+
+fn names_roots(variable: &OsStr) -> bool {
+    trust::variables("", "").iter().any(|(name, _)| variable == name.as_str())
 }
 
 /// The directories in which a job with these variables looks for programs.

@@ -187,6 +187,7 @@ fn plan(
     let settings = ["EVALGUARD_LOG_KEY", "EVALGUARD_SHIP_CONFIG"].into_iter().filter_map(std::env::var_os);
     protected.extend(settings.flat_map(std::path::absolute));
 
+    let roots = environment.root_files(request);
     let variables = environment.complete(&caller.user, job.tokens());
     let user_namespaces = policy.tolerates("USER_NAMESPACES");
     let program =
@@ -206,6 +207,7 @@ fn plan(
         program: program.map(|program| request.directory.join(program)),
         programs: environment::program_directories(&variables),
         ca: gateway::ca::certificate(state)?,
+        roots,
         user_namespaces,
         home,
     };

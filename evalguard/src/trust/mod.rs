@@ -5,6 +5,8 @@ mod java;
 mod nss;
 mod sqlite;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
@@ -42,6 +44,15 @@ pub fn variables(bundle: &str, ca: &str) -> Vec<(String, String)> {
     let pairs =
         ROOTS.iter().map(|&name| (name, bundle)).chain([("NODE_EXTRA_CA_CERTS", ca), ("DENO_CERT", ca)]);
     pairs.map(|(name, path)| (name.into(), path.into())).collect()
+}
+
+/// The certificates of `pem`, and nothing else that it holds.
+pub fn only_certificates(pem: &str) -> String {
+    let block = |certificate: CertificateDer<'_>| {
+        let lines: String = certificate.chunks(48).map(|line| STANDARD.encode(line) + "\n").collect();
+        format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
+    };
+    certificates(pem.trim_start_matches('\u{feff}')).map(block).collect()
 }
 
 fn certificates(pem: &str) -> impl Iterator<Item = CertificateDer<'static>> {

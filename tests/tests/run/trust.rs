@@ -38,3 +38,17 @@ fn headless_chromium_with_its_unix_sockets_brokered() {
     let outcome = lab.run(MAPS).command(options).env("EVALGUARD_UNIX_BROKER", "1").outcome();
     outcome.success().stdout_has("hello from maps.example.net");
 }
+
+#[test]
+fn the_callers_own_roots_are_kept_without_a_key_beside_them() {
+    let lab = Lab::new();
+    let _maps = lab.host("maps.example.net");
+    let key = ["-----BEGIN PRIVATE", " KEY-----\nc2VjcmV0\n-----END PRIVATE", " KEY-----\n"].concat();
+    let roots =
+        lab.write("home/roots.pem", format!("\u{feff}{}{key}", lab.authority().pem()).replace('\n', "\r\n"));
+    lab.node().write(CA_FILE, "");
+    let script = "cat $SSL_CERT_FILE; curl -sS https://maps.example.net";
+    let command = || lab.run(&format!("{MAPS}\ncheck = 'name'")).command(["sh", "-c", script]);
+    command().outcome().exits(60);
+    command().env("SSL_CERT_FILE", roots).outcome().success().stdout_has("hello").never_says("c2VjcmV0");
+}

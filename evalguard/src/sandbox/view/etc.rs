@@ -9,6 +9,9 @@ use super::{BUNDLE, CA, HOME, Layer, Layers, Wishes};
 use crate::sys::account::Account;
 use crate::trust;
 
+/// Many times a distribution's whole set of roots.
+const LARGEST_BUNDLE: u64 = 8 << 20;
+
 pub fn replace(layers: &mut Layers, wishes: &Wishes, user: &Account, prefixes: &BTreeSet<PathBuf>) {
     // resolv.conf often links into /run, and the daemons that nsswitch.conf names are out of reach.
     // Whichever server it names, the kernel sends the job's queries to evalguard.
@@ -30,12 +33,20 @@ pub fn replace(layers: &mut Layers, wishes: &Wishes, user: &Account, prefixes: &
     }
 
     let roots = trust::BUNDLES.iter().find_map(|path| fs::read_to_string(path).ok()).unwrap_or_default();
-    let bundle = format!("{roots}\n{}", wishes.ca);
+    let added =
+        wishes.ca.clone() + &wishes.roots.iter().filter_map(|file| certificates(file)).collect::<String>();
+    let bundle = format!("{roots}\n{added}");
     let certifi = prefixes.iter().flat_map(|prefix| certifi(prefix));
     substitute(layers, trust::BUNDLES.iter().map(PathBuf::from).chain(certifi), || bundle.clone().into());
     substitute(layers, java_keystores(wishes, prefixes), || trust::java_keystore(&bundle));
-    layers.put(CA, Layer::File(wishes.ca.clone().into()));
+    layers.put(CA, Layer::File(added.into()));
     layers.put(BUNDLE, Layer::File(bundle.into()));
+}
+
+/// The certificates of a PEM file, without any key that lies beside them.
+fn certificates(file: &Path) -> Option<String> {
+    fs::metadata(file).ok().filter(|found| found.is_file() && found.len() <= LARGEST_BUNDLE)?;
+    Some(trust::only_certificates(&String::from_utf8_lossy(&fs::read(file).ok()?)))
 }
 
 /// Puts a changed copy in place of a file, or of a symlink to it.

@@ -20,7 +20,7 @@ use crate::sys::account::Account;
 
 /// The job's fresh home.
 pub const HOME: &str = "/run/evalguard/home";
-/// evalguard's CA alone, and with the system's roots.
+/// evalguard's CA with the caller's own roots, and with the system's too.
 pub const CA: &str = "/run/evalguard/ca.pem";
 pub const BUNDLE: &str = "/run/evalguard/ca-bundle.pem";
 
@@ -46,6 +46,8 @@ pub struct Wishes {
     /// The directories in which the job looks for programs.
     pub programs: Vec<PathBuf>,
     pub ca: String,
+    /// Files with more roots that the caller trusts.
+    pub roots: Vec<PathBuf>,
     pub user_namespaces: bool,
 }
 

@@ -14,6 +14,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use tokio::task::spawn_local;
 
+use super::batch::Batched;
 use super::body::{Broken, Download, Inbound, Source, Transit, Upload};
 use super::call::{Call, Stage};
 use super::dial::Failure;
@@ -74,6 +75,7 @@ pub async fn serve_http1(call: Rc<Call>, stream: Stream) {
 
 pub async fn serve_http2(call: Rc<Call>, stream: Stream) {
     call.stage.set(Stage::Http);
+    let stream = Batched::new(stream);
     let connection = http2::Builder::new(OnThisThread)
         .auto_date_header(false)
         .max_concurrent_streams(limits::STREAMS)
@@ -81,9 +83,9 @@ pub async fn serve_http2(call: Rc<Call>, stream: Stream) {
         .initial_stream_window_size(limits::STREAM_WINDOW)
         .initial_connection_window_size(2 * limits::STREAM_WINDOW)
         .max_send_buf_size(limits::BUFFER)
-        .serve_connection(TokioIo::new(stream), service_fn(|request| respond(call.clone(), request, None)));
+        .serve_connection(TokioIo::new(stream.clone()), service_fn(|request| respond(call.clone(), request, None)));
     // h2 ends a connection that breaks the protocol, or floods it with resets or empty frames.
-    if let Err(error) = Box::pin(connection).await
+    if let Some(Err(error)) = Box::pin(stream.drive(connection)).await
         && let Some(error) =
             std::error::Error::source(&error).and_then(|cause| cause.downcast_ref::<h2::Error>())
         && let Some(reason) = error.reason().filter(|_| error.is_library())

@@ -24,6 +24,7 @@ use tokio::task::spawn_local;
 use tokio_rustls::TlsConnector;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::batch::Batched;
 use super::body::{Source, Upload};
 use super::dial::{self, Failure, ProxyRefusal};
 use super::flow::Flow;
@@ -95,6 +96,7 @@ impl Link {
         };
 
         let (sender, task) = if stream.negotiated_http2() || (wanted.http2 && !wanted.tls) {
+            let stream = Batched::new(stream);
             let (sender, connection) = h2::client::Builder::new()
                 .enable_push(false)
                 .initial_max_send_streams(limits::UPSTREAM_STREAMS as usize)
@@ -103,9 +105,9 @@ impl Link {
                 .initial_connection_window_size(limits::STREAM_WINDOW * (limits::UPSTREAM_STREAMS + 1))
                 .max_header_list_size(limits::HEAD_BYTES as u32)
                 .max_send_buffer_size(limits::BUFFER)
-                .handshake(stream)
+                .handshake(stream.clone())
                 .await?;
-            (Sender::Http2(sender), spawn_local(connection.map(|_| None)))
+            (Sender::Http2(sender), spawn_local(stream.drive(connection).map(|_| None)))
         } else {
             let (sender, mut connection) = http1::Builder::new()
                 .title_case_headers(true)

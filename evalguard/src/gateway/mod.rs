@@ -6,7 +6,9 @@
 //! the `pool`. Either is a `flow`, which a change of policy can cut.
 
 mod answer;
+mod batch;
 mod body;
+mod buffer;
 pub mod ca;
 mod call;
 mod desk;

@@ -13,13 +13,8 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsStream;
 
+use super::buffer::Buffer;
 use super::limits::BUFFER;
-
-thread_local! {
-    /// Read buffers that no wire is using.
-    static SPARE: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
-}
-const SPARE_BUFFERS: usize = 4;
 
 /// A TCP socket, and the bytes that have passed it.
 pub struct Socket {
@@ -64,40 +59,30 @@ impl Drop for Socket {
 /// A socket that is read ahead. rustls by itself would ask the kernel for 4 KiB at a time.
 pub struct Wire {
     socket: Rc<Socket>,
-    ahead: Vec<u8>,
-    taken: usize,
+    ahead: Buffer,
 }
 
 impl Wire {
     pub fn new(socket: Rc<Socket>) -> Self {
-        Self { socket, ahead: Vec::new(), taken: 0 }
+        Self { socket, ahead: Buffer::default() }
     }
 
     /// What has arrived and is still to be read.
     pub fn unread(&self) -> &[u8] {
-        &self.ahead[self.taken..]
+        self.ahead.unread()
     }
 
     /// Waits for [`Self::unread`] to grow. False at the end of the stream, or of the buffer.
     pub async fn more(&mut self) -> bool {
-        self.ahead.len() < BUFFER && poll_fn(|cx| self.poll_more(cx)).await.is_ok_and(|count| count > 0)
+        !self.ahead.is_full() && poll_fn(|cx| self.poll_more(cx)).await.is_ok_and(|count| count > 0)
     }
 
     pub fn consume(&mut self, count: usize) {
-        self.taken += count;
-        if self.taken == self.ahead.len() && self.ahead.capacity() > 0 {
-            let mut buffer = std::mem::take(&mut self.ahead);
-            self.taken = 0;
-            buffer.clear();
-            SPARE.with_borrow_mut(|spare| spare.extend((spare.len() < SPARE_BUFFERS).then_some(buffer)));
-        }
+        self.ahead.consume(count);
     }
 
     fn poll_more(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
-        if self.ahead.capacity() == 0 {
-            self.ahead = SPARE.with_borrow_mut(Vec::pop).unwrap_or_else(|| Vec::with_capacity(BUFFER));
-        }
-        let read = pin!(self.socket.stream.borrow_mut().read_buf(&mut self.ahead)).poll(cx);
+        let read = pin!(self.socket.stream.borrow_mut().read_buf(self.ahead.bytes_mut())).poll(cx);
         self.consume(0);
         read.map_ok(|count| tally(&self.socket.read, count))
     }

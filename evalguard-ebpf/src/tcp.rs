@@ -22,6 +22,9 @@ pub fn send(guard: &Guard, flow: &mut Flow, packet: &Packet) -> bool {
     if flow.stage == Stage::LISTENER {
         // A listener only answers what `knock` let in.
         if state(packet) == BPF_TCP_LISTEN {
+            if packet.is_on_loopback() {
+                packet.set_tag(own_packet_tag(flow.serial));
+            }
             return true;
         }
         classify_accepted(guard, flow, packet, false);
@@ -69,6 +72,11 @@ pub fn receive(guard: &Guard, flow: &mut Flow, packet: &Packet) -> bool {
         classify_accepted(guard, flow, packet, true);
     }
     let stage = flow.stage;
+    if stage == Stage::OWN && packet.flags & SYN != 0 {
+        // On a port that it shares with a stranger (SO_REUSEPORT), the job can steer a SYN past any
+        // look-up. Only its own listener's answer has the tag.
+        return packet.tag() == own_packet_tag(flow.serial);
+    }
     if stage == Stage::OWN || stage == Stage::SIBLING || stage == Stage::LOOKUP {
         return true;
     }

@@ -145,6 +145,19 @@ fn a_listener_on_another_address_does_not_open_the_nodes_port() {
 }
 
 #[test]
+fn a_port_shared_with_the_node_leads_only_to_the_jobs_own_listener() {
+    let script = include_str!("shared_port.py");
+    let lab = Lab::new();
+    let mut server = lab.node().command("python3").args(["-c", script, "serve"]).background();
+    server.wait_for("listening");
+    let job = ["python3", "-c", script, "share"];
+    lab.run("version = 1").options(["--user", "root"]).command(job).outcome().success().stdout_has("own");
+    assert!(!server.stdout().contains("accepted"));
+    lab.node().command(job[0]).args(&job[1..]).outcome().success();
+    server.wait_for("accepted");
+}
+
+#[test]
 fn a_policy_can_open_one_port_of_the_node() {
     let lab = Lab::new();
     let [model, other] = [8000, 8001].map(|port| lab.tcp_witness(lab.node(), &[ip("::")], port));

@@ -2,6 +2,7 @@
 
 mod accounting;
 mod addresses;
+mod agreement;
 mod budgets;
 mod cases;
 mod clients;

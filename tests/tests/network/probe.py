@@ -68,6 +68,17 @@ def udp(address, port, size=4, connected=False, options=()):
         assert sock.recv(65536) == bytes(size)
 
 
+def knock(kind, address, port):
+    """Starts a connection or sends a datagram, and waits for no answer."""
+    with new(address, kind) as sock:
+        sock.setblocking(False)
+        if kind == SOCK_DGRAM:
+            sock.sendto(b"ping", (address, port))
+        else:
+            with contextlib.suppress(BlockingIOError):
+                sock.connect((address, port))
+
+
 def fast_open(address, port, data="70696e67"):
     data = bytes.fromhex(data)
     with new(address) as sock:

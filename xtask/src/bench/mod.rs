@@ -5,6 +5,7 @@ mod docker;
 mod evidence;
 mod fleet;
 mod handshakes;
+mod hosts;
 mod name;
 mod peers;
 mod request;
@@ -22,6 +23,7 @@ use crate::cargo;
 /// Each group's function sets up its contenders and compares them on the rows that are wanted.
 const GROUPS: &[Group] = &[
     Group { rows: name::ROWS, packages: peers::PACKAGES, run: name::run },
+    Group { rows: hosts::ROWS, packages: &[], run: hosts::run },
     Group { rows: docker::ROWS, packages: &["iptables"], run: docker::run },
     Group { rows: evidence::ROWS, packages: &["jq"], run: evidence::run },
     Group { rows: agent::ROWS, packages: &["iptables"], run: agent::run },

@@ -83,7 +83,10 @@ pub async fn serve_http2(call: Rc<Call>, stream: Stream) {
         .initial_stream_window_size(limits::STREAM_WINDOW)
         .initial_connection_window_size(2 * limits::STREAM_WINDOW)
         .max_send_buf_size(limits::BUFFER)
-        .serve_connection(TokioIo::new(stream.clone()), service_fn(|request| respond(call.clone(), request, None)));
+        .serve_connection(
+            TokioIo::new(stream.clone()),
+            service_fn(|request| respond(call.clone(), request, None)),
+        );
     // h2 ends a connection that breaks the protocol, or floods it with resets or empty frames.
     if let Some(Err(error)) = Box::pin(stream.drive(connection)).await
         && let Some(error) =

@@ -148,7 +148,7 @@ fn a_listener_on_another_address_does_not_open_the_nodes_port() {
 fn a_port_shared_with_the_node_leads_only_to_the_jobs_own_listener() {
     let script = include_str!("shared_port.py");
     let lab = Lab::new();
-    let mut server = lab.node().command("python3").args(["-c", script, "serve"]).background();
+    let server = lab.node().command("python3").args(["-c", script, "serve"]).background();
     server.wait_for("listening");
     let job = ["python3", "-c", script, "share"];
     lab.run("version = 1").options(["--user", "root"]).command(job).outcome().success().stdout_has("own");

@@ -15,7 +15,7 @@ pub fn addresses_of(pid: u32) -> Result<Vec<IpAddr>> {
     Ok(parse(&routes, &interfaces))
 }
 
-fn parse(fib_trie: &str, if_inet6: &str) -> Vec<IpAddr> {
+pub fn parse(fib_trie: &str, if_inet6: &str) -> Vec<IpAddr> {
     let mut found = BTreeSet::new();
     let mut leaf = None;
     for line in fib_trie.lines().map(str::trim) {

@@ -1,6 +1,6 @@
 //! What guarding a container takes, whichever runtime or orchestrator starts it.
 
-mod addresses;
+pub mod addresses;
 pub mod environment;
 pub mod mounts;
 pub mod oci;

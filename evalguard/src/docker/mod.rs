@@ -4,10 +4,10 @@
 mod admission;
 mod container;
 pub mod install;
-mod invocation;
+pub mod invocation;
 mod record;
 mod removals;
-mod rules;
+pub mod rules;
 mod seat;
 pub mod shim;
 mod unguarded;

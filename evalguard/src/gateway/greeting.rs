@@ -29,7 +29,7 @@ const TLS_HANDSHAKE: u8 = 22;
 const TLS_DENIAL: [u8; 7] = [21, 3, 3, 0, 2, 2, 49];
 
 #[derive(Debug, PartialEq)]
-enum Opening {
+pub enum Opening {
     Tls,
     Http1,
     Http2,
@@ -79,7 +79,7 @@ pub async fn serve(call: Rc<Call>, mut wire: Wire) {
 }
 
 /// `None` until there is enough to tell.
-fn classify(bytes: &[u8]) -> Option<Opening> {
+pub fn classify(bytes: &[u8]) -> Option<Opening> {
     if *bytes.first()? == TLS_HANDSHAKE {
         return Some(Opening::Tls);
     }

@@ -7,7 +7,7 @@ mod cluster;
 mod containers;
 mod events;
 mod hold;
-mod nri;
+pub mod nri;
 mod plugin;
 mod pods;
 mod policies;

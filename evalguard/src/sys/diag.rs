@@ -155,7 +155,7 @@ fn request(family: u8, id: SocketId) -> Request {
     }
 }
 
-fn parse<V: Pod>(message: &[u8]) -> Option<Connection<V>> {
+pub fn parse<V: Pod>(message: &[u8]) -> Option<Connection<V>> {
     let (answer, rest) = message.split_at_checked(size_of::<Answer>())?;
     let value = [ANSWER_STORAGES, STORAGE, STORAGE_VALUE].into_iter().try_fold(rest, attribute);
     Some(Connection {

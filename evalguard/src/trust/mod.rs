@@ -1,6 +1,6 @@
 //! The forms in which TLS clients take their roots, so that a job can be made to trust the CA.
 
-mod der;
+pub mod der;
 mod java;
 mod nss;
 mod sqlite;

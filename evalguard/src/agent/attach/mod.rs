@@ -1,7 +1,7 @@
 //! Guarding a cgroup that something else made.
 
 mod inspect;
-mod setuid;
+pub mod setuid;
 mod tasks;
 mod view;
 mod watch;

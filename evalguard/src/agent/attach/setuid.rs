@@ -65,7 +65,7 @@ fn names(view: &View, standing: &Standing, mark: char) -> BTreeSet<String> {
 }
 
 /// The users and groups that rules and aliases name.
-fn sudoers_subjects(text: &str) -> impl Iterator<Item = &str> {
+pub fn sudoers_subjects(text: &str) -> impl Iterator<Item = &str> {
     text.lines().map(str::trim).flat_map(|line| {
         let comment = line.starts_with('#') && !line[1..].starts_with(|c: char| c.is_ascii_digit());
         let list = match line.split_once('=') {

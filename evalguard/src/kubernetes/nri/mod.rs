@@ -1,7 +1,7 @@
 //! The plugin's end of the Node Resource Interface.
 
 mod messages;
-mod wire;
+pub mod wire;
 
 use std::path::Path;
 

@@ -11,6 +11,7 @@ use crate::state::{Id, StateDir};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// The job's id, as `status` shows it
     job: Id,
 }
 

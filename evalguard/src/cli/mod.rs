@@ -3,6 +3,7 @@
 mod agent;
 mod attach;
 mod ca;
+mod completions;
 mod detach;
 mod docker;
 mod doctor;
@@ -19,6 +20,7 @@ mod run;
 mod scan_env;
 mod status;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -26,6 +28,9 @@ use clap::{Parser, Subcommand};
 /// Egress enforcer for AI evaluation jobs
 #[derive(Parser)]
 #[command(name = "evalguard", version)]
+#[command(
+    after_help = "To start: `sudo evalguard doctor`, then `sudo evalguard run --allow HOST -- COMMAND`."
+)]
 pub struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -35,39 +40,38 @@ pub struct Cli {
 enum Command {
     /// Run a command under guard
     Run(run::Args),
-    #[command(hide = true)]
-    RunInit,
-    #[command(hide = true)]
-    RunFor { member: String },
+    /// Say what jobs tried, from their logs
+    Report(report::Args),
     /// Check, explain and write policies
     Policy(policy::Args),
+    /// Show, verify, ship and prune logs
+    Log(log::Args),
+    /// Look for credentials in an environment (exit status: 0 clean, 1 findings, 2 error)
+    ScanEnv(scan_env::Args),
+    /// Show each job's counters against its budgets
+    Status(status::Args),
     /// Guard many jobs on this node
     Agent(agent::Args),
     /// Guard a job that is running already, through the agent
     Attach(attach::Args),
     /// Lift the guard from a job, and close its log
     Detach(detach::Args),
-    /// Show each job's counters against its budgets
-    Status(status::Args),
-    /// Check that this machine can guard jobs, by guarding one
-    Doctor(doctor::Args),
-
-    /// Look for credentials in an environment (exit status: 0 clean, 1 findings, 2 error)
-    ScanEnv(scan_env::Args),
-    /// Show, verify, ship and prune logs
-    Log(log::Args),
-
-    /// Say what jobs tried, from their logs
-    Report(report::Args),
-
     /// Guard Docker's containers
     Docker(docker::Args),
-
     /// Admit pods, and clean a node
     Kubernetes(kubernetes::Args),
-
+    /// Check that this machine can guard jobs, by guarding one
+    Doctor(doctor::Args),
     /// Print the certificate that a job must trust under the `request` check
     Ca,
+    /// Print a completion script for a shell
+    Completions(completions::Args),
+    #[command(hide = true)]
+    Man { directory: PathBuf },
+    #[command(hide = true)]
+    RunInit,
+    #[command(hide = true)]
+    RunFor { member: String },
 }
 
 pub fn main() -> ExitCode {
@@ -85,16 +89,14 @@ pub fn main() -> ExitCode {
         Command::Detach(args) => (detach::main(args), 1),
         Command::Status(args) => (status::main(args), 1),
         Command::Doctor(args) => (doctor::main(args), 1),
-
         Command::ScanEnv(args) => (scan_env::main(args), 2),
         Command::Log(args) => (log::main(args), 2),
-
         Command::Report(args) => (report::main(args), 2),
-
         Command::Docker(args) => (docker::main(args), 1),
-
         Command::Kubernetes(args) => (kubernetes::main(args), 1),
         Command::Ca => (ca::main(), 2),
+        Command::Completions(args) => (completions::main(args), 2),
+        Command::Man { directory } => (completions::man(&directory), 2),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("evalguard: {error:#}");

@@ -24,11 +24,13 @@ enum Command {
     Explain(ExplainArgs),
     /// Write the smallest policy that covers what jobs were seen to do
     Draft(super::policy_draft::Args),
-
     /// Swap a running job's policy in one step; its counters carry on
     Apply(super::policy_apply::Args),
     /// List the built-in policies, or print one
-    Presets { name: Option<String> },
+    Presets {
+        /// The preset to print
+        name: Option<String>,
+    },
     /// Print the JSON schema of a policy file
     Schema,
 }
@@ -38,7 +40,6 @@ pub fn main(args: Args) -> Result<ExitCode> {
         Command::Check(args) => check(&args),
         Command::Explain(args) => explain(args),
         Command::Draft(args) => super::policy_draft::main(args),
-
         Command::Apply(args) => super::policy_apply::main(args),
         Command::Presets { name } => presets(name.as_deref()),
         Command::Schema => print(format_args!("{:#}", policy::schema())),
@@ -47,6 +48,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
 
 #[derive(clap::Args)]
 struct CheckArgs {
+    /// A policy file, or a preset's name
     #[arg(value_name = "FILE|PRESET", required = true)]
     policies: Vec<PathBuf>,
     /// Print each policy as it would be enforced, with `use` merged and defaults filled in
@@ -58,6 +60,7 @@ struct CheckArgs {
 
 #[derive(clap::Args)]
 struct ExplainArgs {
+    /// A policy file, or a preset's name
     #[arg(value_name = "FILE|PRESET")]
     policy: PathBuf,
     /// A URL, HOST[:PORT] or ADDRESS[:PORT]. Nothing is looked up or dialled

@@ -15,6 +15,7 @@ use crate::state::{Id, StateDir};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// The job's id, as `status` shows it
     job: Id,
     /// A file (with a slash, or ending in .toml), or a name in the agent's policy directory
     #[arg(value_name = "FILE|NAME")]

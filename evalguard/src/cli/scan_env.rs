@@ -21,6 +21,7 @@ pub struct Args {
     /// own environment]
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
+    /// How to print the findings
     #[arg(long, value_enum, default_value_t, ignore_case = true)]
     format: Format,
     /// Pass the variables that this policy accepts or mints

@@ -8,6 +8,7 @@ use evalguard_tests::demo::Stage;
 use crate::cargo;
 
 pub fn main() -> Result<ExitCode> {
+    cargo::install(&["curl", "iproute2"])?;
     cargo::enter_root("dev")?;
     let stage = Stage::new();
     stage.introduce();

@@ -25,6 +25,7 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> Result<ExitCode> {
+    cargo::install(&["iproute2"])?;
     cargo::enter_root("dev")?;
     let lab = Lab::new();
     lab.server(&["maps.example.net", "staging.example.net"]).start();

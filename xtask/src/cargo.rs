@@ -29,16 +29,24 @@ pub fn cargo() -> Command {
 
 /// Runs cargo, and returns the target name and path of each executable that it built.
 pub fn build(arguments: &[&str]) -> Result<Vec<(String, PathBuf)>> {
+    Ok(executables(&messages(arguments)?))
+}
+
+/// Runs cargo, and returns its JSON messages.
+pub fn messages(arguments: &[&str]) -> Result<Vec<Value>> {
     let mut command = cargo();
     let (task, options) = arguments.split_at(1);
     command.args(task).arg("--message-format=json-render-diagnostics").args(options).stderr(Stdio::inherit());
     let output = command.output().context("cannot run cargo")?;
     ensure!(output.status.success(), "`cargo {}` failed", arguments.join(" "));
-    let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>().flatten();
-    let executable = |message: Value| {
+    Ok(serde_json::Deserializer::from_slice(&output.stdout).into_iter().flatten().collect())
+}
+
+pub fn executables(messages: &[Value]) -> Vec<(String, PathBuf)> {
+    let executable = |message: &Value| {
         Some((message["target"]["name"].as_str()?.to_owned(), message["executable"].as_str()?.into()))
     };
-    Ok(messages.filter_map(executable).collect())
+    messages.iter().filter_map(executable).collect()
 }
 
 /// `EVALGUARD_BIN`, or else evalguard freshly built in this profile.
@@ -59,7 +67,8 @@ pub fn as_root(program: &Path, evalguard: &Path) -> Command {
     let mut command = Command::new(if is_root() { "env" } else { "sudo" });
     command.args((!is_root()).then_some("env"));
     // sudo resets the environment.
-    let kept = ["PATH", "EVALGUARD_LAB_TOOLS", "RUST_BACKTRACE"].into_iter();
+    let kept = ["PATH", "EVALGUARD_DEB", "EVALGUARD_LAB_DOCKER", "EVALGUARD_LAB_TOOLS", "RUST_BACKTRACE"]
+        .into_iter();
     command.args(kept.filter_map(|name| Some(format!("{name}={}", env::var(name).ok()?))));
     command.arg(format!("EVALGUARD_BIN={}", evalguard.display())).arg(program);
     command

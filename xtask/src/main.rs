@@ -25,8 +25,8 @@ enum Task {
     Bench(bench::Bench),
     /// Run a command, or a shell, on the node of a sealed lab
     Lab(lab::Args),
-    /// Build the static binary and the image in target/dist
-    Dist,
+    /// Build the .deb, the static binary and the image
+    Dist(dist::Args),
     /// Write deploy/evalguard.yaml from the chart
     Manifest,
     /// Rebuild the kernel programs' object, which is committed
@@ -46,7 +46,7 @@ fn main() -> ExitCode {
         Task::Vm(args) => vm::main(args),
         Task::Kernels(args) => kernels::main(args),
         Task::Lab(args) => lab::main(args),
-        Task::Dist => dist::main(),
+        Task::Dist(args) => dist::main(args),
         Task::Manifest => dist::manifest(),
     };
     outcome.unwrap_or_else(|error| {

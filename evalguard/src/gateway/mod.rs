@@ -106,7 +106,7 @@ pub struct ByAddress {
 /// What all jobs of a supervisor share: the CA, the upstream roots and the worker threads.
 pub struct Gateway(Arc<Shared>);
 
-struct Shared {
+pub struct Shared {
     tls: tls::Tls,
     workers: workers::Workers,
 }

@@ -31,6 +31,9 @@ const WEB_WORDS: &[&str] = &["search", "fetch", "mcp", "brows", "urlcontext", "g
 /// These search the account's own files, and the request's own tools.
 const LOCAL_SEARCHES: &[&str] = &["filesearch", "toolsearch"];
 
+/// OpenRouter's other tools run models or shells of their own, which may reach the web.
+const OPENROUTER_LOCAL: &[&str] = &["applypatch", "datetime", "filesearch", "texteditor", "toolsearch"];
+
 fn reaches_web(name: &Folded) -> bool {
     name.contains(WEB_WORDS)
         && !LOCAL_SEARCHES.iter().any(|local| name.as_bytes().starts_with(local.as_bytes()))
@@ -41,11 +44,15 @@ impl Part {
     pub fn member(self, name: &[u8]) -> Option<Self> {
         let name = Folded::new(name);
         Some(match (self, name.as_bytes()) {
-            (Self::Request | Self::Content, b"tools") => Self::Tool,
-            (Self::Request, b"model" | b"models") => Self::Model,
-            (Self::Request, b"messages" | b"input" | b"contents" | b"item" | b"systeminstruction") => {
-                Self::Content
-            }
+            (Self::Request | Self::Content | Self::Tool, b"tools") => Self::Tool,
+            // A message can add a tool in the middle of a conversation.
+            (Self::Content, b"tool") | (Self::Tool, b"definition") => Self::Tool,
+            (Self::Request | Self::Tool, b"model" | b"models") => Self::Model,
+            (
+                Self::Request,
+                b"messages" | b"input" | b"contents" | b"item" | b"system" | b"systeminstruction"
+                | b"instructions",
+            ) => Self::Content,
             (
                 Self::Request,
                 b"requests"
@@ -71,9 +78,10 @@ impl Part {
             (Self::Tool, b"environment" | b"container" | b"networkpolicy") => Self::Tool,
             (Self::Tool, b"serverurl" | b"connectorid") => Self::Switch,
             (Self::Tool, _) if reaches_web(&name) => Self::Switch,
-            (Self::Content, b"content" | b"parts" | b"output" | b"source" | b"file" | b"filedata") => {
-                Self::Content
-            }
+            (
+                Self::Content,
+                b"content" | b"parts" | b"output" | b"source" | b"file" | b"filedata" | b"functionresponse",
+            ) => Self::Content,
             (
                 Self::Content | Self::Link,
                 b"url" | b"imageurl" | b"fileurl" | b"fileuri" | b"documenturl" | b"videourl" | b"audiourl",
@@ -90,7 +98,11 @@ impl Part {
         match self {
             Self::ToolType => {
                 let kind = Folded::new(text);
-                if reaches_web(&kind) || kind.is(&["web"]) {
+                let is_hosted = match kind.as_bytes().strip_prefix(b"openrouter") {
+                    Some(tool) => !Folded::new(tool).is(OPENROUTER_LOCAL),
+                    None => reaches_web(&kind) || kind.is(&["web", "fusion"]),
+                };
+                if is_hosted {
                     return Err(hosted_tool());
                 }
             }
@@ -103,15 +115,14 @@ impl Part {
                     ["-search-preview", "-search-api", "deep-research", ":online", "groq/compound"];
                 let is_family = |family: &str| model.starts_with(family);
                 if searches.iter().any(|word| model.contains(word))
-                    || ["compound-", "sonar", "perplexity/"].into_iter().any(is_family)
+                    || ["compound-", "sonar", "perplexity/", "openrouter/fusion"].into_iter().any(is_family)
                 {
                     return Err(refusal("a model that searches the web"));
                 }
             }
             Self::Stored if !text.is_empty() => return Err(stored()),
             Self::Link => {
-                let held = [&b"data:"[..], b"https://generativelanguage.googleapis.com/"];
-                if text.contains(&b':') && !held.iter().any(|start| text.starts_with(start)) {
+                if text.contains(&b':') && !text.starts_with(b"https://generativelanguage.googleapis.com/") {
                     return Err(refusal("the provider to fetch an image or a file by its URL"));
                 }
             }

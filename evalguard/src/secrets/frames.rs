@@ -60,6 +60,11 @@ impl Frames {
         Ok(Some(Piece::Payload { bytes, ends_message }))
     }
 
+    /// Whether no frame's payload is under way.
+    pub fn is_between(&self) -> bool {
+        self.frame.is_none()
+    }
+
     /// A header that the stream ended in.
     pub fn unfinished(&mut self) -> Vec<u8> {
         mem::take(&mut self.header)
@@ -77,6 +82,10 @@ impl Frames {
         let compressed = || Refusal::credential("a compressed message cannot be checked for credentials");
         self.frame = match self.framing {
             Framing::Grpc if header[0] & 1 != 0 => return Err(compressed()),
+            // No real header starts with a byte of text, so none can continue a word.
+            Framing::Grpc | Framing::EventStream if (0x20..0x80).contains(&header[0]) => {
+                return Err(Refusal::credential("a malformed message cannot be checked for credentials"));
+            }
             Framing::Grpc => whole(number(&header[1..])),
             Framing::EventStream => whole(number(&header).saturating_sub(4)),
             Framing::WebSocket if header[0] & 0x70 != 0 => return Err(compressed()),

@@ -18,6 +18,7 @@ pub struct Inflater {
     decoder: Decoder,
     /// How much more output the input so far has earned.
     credit: u64,
+    is_corrupt: bool,
 }
 
 enum Decoder {
@@ -72,19 +73,36 @@ impl Inflater {
     }
 
     fn with(decoder: Decoder) -> Box<Self> {
-        Box::new(Self { decoder, credit: ALLOWANCE })
+        Box::new(Self { decoder, credit: ALLOWANCE, is_corrupt: false })
     }
 
-    /// Takes some bytes from the front of `input`, and gives all that they complete.
+    /// Takes some bytes from the front of `input`, and gives all that they complete. Lenient
+    /// readers keep what comes before a fault, so that is given first, and the error next time.
     pub fn step(&mut self, input: &mut &[u8]) -> Result<Vec<u8>, Error> {
+        if self.is_corrupt {
+            return Err(Error::Corrupt);
+        }
         let (taken, rest) = input.split_at(input.len().min(STEP));
-        *input = rest;
-        let write = |decoder: &mut dyn Write| decoder.write_all(taken).and_then(|()| decoder.flush());
-        let plain = match &mut self.decoder {
-            Decoder::Gzip(decoder) => write(decoder).map(|()| mem::take(decoder.get_mut())),
-            Decoder::Zlib(decoder) => write(decoder).map(|()| mem::take(decoder.get_mut())),
+        let mut write = |decoder: &mut dyn Write| {
+            self.is_corrupt = decoder.write_all(taken).and_then(|()| decoder.flush()).is_err();
+            if self.is_corrupt {
+                // A write begins by handing over what the last one produced.
+                let _ = decoder.write(&[0]);
+            }
         };
-        let plain = plain.map_err(|_| Error::Corrupt)?;
+        let plain = match &mut self.decoder {
+            Decoder::Gzip(decoder) => {
+                write(decoder);
+                mem::take(decoder.get_mut())
+            }
+            Decoder::Zlib(decoder) => {
+                write(decoder);
+                mem::take(decoder.get_mut())
+            }
+        };
+        if !self.is_corrupt {
+            *input = rest;
+        }
         let credit = self.credit + GREATEST_RATIO * taken.len() as u64;
         self.credit = credit.checked_sub(plain.len() as u64).ok_or(Error::Bomb)?;
         Ok(plain)

@@ -91,7 +91,8 @@ impl<'a> Reader<'a> {
                 let value = tree.get(id, "value");
                 let line = value.map_or(line, |value| line.max(tree.nodes[value].line));
                 let text = value.and_then(|value| tree.text(value)).map(Cow::from);
-                return self.take(value.unwrap_or(name), tree.text(name).unwrap_or_default(), text, line);
+                let holder = value.filter(|_| text.is_some()).unwrap_or(id);
+                return self.take(holder, tree.text(name).unwrap_or_default(), text, line);
             }
             _ => {}
         }
@@ -133,6 +134,13 @@ impl<'a> Reader<'a> {
                     self.settings.push(Setting { name, value: Some(text.into()), line, is_incidental: true });
                 }
             }
+        }
+        // Keys, and the items of lists that no key leads to.
+        for id in (0..tree.nodes.len()).filter(|id| !self.taken.contains(id)) {
+            let line = tree.nodes[id].line;
+            let setting =
+                |text: &'a str| Setting { name: "text", value: Some(text.into()), line, is_incidental: true };
+            self.settings.extend(tree.text(id).map(setting));
         }
     }
 }

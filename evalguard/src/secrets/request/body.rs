@@ -41,13 +41,13 @@ enum Wrapping {
     /// Not labelled as compressed, and nothing read yet.
     Unknown,
     None,
-    Compressed {
-        inflater: Box<Inflater>,
-        labelled: bool,
-    },
+    Compressed(Box<Inflater>),
+    /// It starts as gzip does, with no label. A server may take it either way, so both are read.
+    Either(Box<Inflater>, Box<Readers>),
     WebSocket(Frames),
 }
 
+#[derive(Clone)]
 struct Readers {
     exchange: Exchange,
     json: Json,
@@ -80,11 +80,11 @@ impl Exchange {
         readers.json = Json::new(kind.ends_with(&["json"]));
         readers.form = Some(Form::new(kind.ends_with(&["urlencoded"])));
         if kind.as_bytes().starts_with(b"multipart") {
-            readers.multipart = Multipart::new(label).map(Box::new);
+            readers.multipart = Multipart::new(label)?.map(Box::new);
         }
         match Inflater::for_headers(headers) {
             Ok(None) => {}
-            Ok(Some(inflater)) => screen.wrapping = Wrapping::Compressed { inflater, labelled: true },
+            Ok(Some(inflater)) => screen.wrapping = Wrapping::Compressed(inflater),
             Err(_) if self.admits_any && !self.refuses_tools => screen.readers.give_up(),
             Err(refusal) => return Err(refusal),
         }
@@ -115,23 +115,27 @@ impl BodyScreen {
         let readers = &mut self.readers;
         if let Wrapping::Unknown = self.wrapping {
             self.wrapping = match Inflater::for_first_byte(chunk[0]) {
-                Some(inflater) => Wrapping::Compressed { inflater, labelled: false },
+                Some(inflater) => Wrapping::Either(inflater, Box::new(readers.clone())),
                 None => Wrapping::None,
             };
         }
         match &mut self.wrapping {
             Wrapping::Unknown | Wrapping::None => readers.read(chunk)?,
-            Wrapping::Compressed { inflater, labelled } => {
-                let whole = chunk;
+            Wrapping::Compressed(inflater) => {
                 while !chunk.is_empty() && !readers.are_done() {
+                    readers.read(&inflater.step(&mut chunk)?)?;
+                }
+            }
+            Wrapping::Either(inflater, inside) => {
+                readers.read(chunk)?;
+                while !chunk.is_empty() && !inside.are_done() {
                     match inflater.step(&mut chunk) {
-                        Ok(plain) => readers.read(&plain)?,
-                        Err(inflate::Error::Corrupt) if !*labelled => {
-                            // It only began as gzip does.
+                        Err(inflate::Error::Corrupt) => {
+                            inside.end()?;
                             self.wrapping = Wrapping::None;
-                            return readers.read(whole);
+                            break;
                         }
-                        Err(error) => return Err(error.into()),
+                        plain => inside.read(&plain?)?,
                     }
                 }
             }
@@ -148,6 +152,14 @@ impl BodyScreen {
             }
         }
         Ok(())
+    }
+
+    fn all_readers(&mut self) -> impl Iterator<Item = &mut Readers> {
+        let inside = match &mut self.wrapping {
+            Wrapping::Either(_, inside) => Some(&mut **inside),
+            _ => None,
+        };
+        inside.into_iter().chain([&mut self.readers])
     }
 }
 
@@ -169,7 +181,7 @@ impl Filter for BodyScreen {
             }
             self.unwrap_and_read(&chunk)?;
             self.read += 1;
-            if self.readers.are_undecided() {
+            if self.all_readers().any(|readers| readers.are_undecided()) {
                 // A small chunk may keep a large buffer alive.
                 self.held_bytes += chunk.len() + 64;
                 self.chunks[self.read - 1] = Bytes::copy_from_slice(&chunk);
@@ -178,7 +190,7 @@ impl Filter for BodyScreen {
             }
         }
         if std::mem::take(&mut self.ending) {
-            self.readers.end()?;
+            self.all_readers().try_for_each(Readers::end)?;
             self.cleared = self.read;
         }
         if self.cleared == 0 {

@@ -2,15 +2,16 @@
 
 use percent_encoding::percent_decode;
 
-use super::{LONGEST_FIELD, gather, unpadded};
+use super::{LONGEST_FIELD, gather};
 use crate::secrets::Refusal;
-use crate::secrets::exchange::{Exchange, Place};
+use crate::secrets::exchange::Exchange;
 use crate::secrets::shape::Scratch;
 use crate::secrets::shape::names::{self, Strength};
 
 /// An unlabelled body with a longer name than this is not taken for a form.
 const LONGEST_NAME: usize = 256;
 
+#[derive(Clone)]
 pub struct Form {
     /// The request says that it is a form. Any other body is one only while it looks like one.
     labelled: bool,
@@ -80,7 +81,7 @@ impl Form {
     fn settle(&mut self, next: State, exchange: &Exchange) -> Result<(), Refusal> {
         if let State::Value(strength) = self.state {
             let value: Scratch = percent_decode(&self.value).collect();
-            exchange.judge_named(Place::Field(&self.name), unpadded(&value), strength)?;
+            exchange.judge_field(&self.name, &value, self.value.len(), strength)?;
         }
         self.name.clear();
         self.value.clear();

@@ -6,9 +6,9 @@
 use smallvec::SmallVec;
 
 use super::tools::{self, Part};
-use super::{LONGEST_FIELD, gather, unpadded};
+use super::{LONGEST_FIELD, gather};
 use crate::secrets::Refusal;
-use crate::secrets::exchange::{Exchange, Place};
+use crate::secrets::exchange::Exchange;
 use crate::secrets::shape::names::{self, Strength};
 
 /// Of containers that matter. Those that do not may nest without limit.
@@ -37,6 +37,7 @@ struct Container {
     is_object: bool,
 }
 
+#[derive(Clone)]
 pub struct Json {
     /// The request says that it is JSON.
     labelled: bool,
@@ -208,6 +209,7 @@ impl Json {
     /// Acts on the string that has been gathered.
     fn settle(&mut self, exchange: &Exchange) -> Result<(), Refusal> {
         let Some(role) = self.role.take() else { return Ok(()) };
+        let length = self.text.len();
         if self.text.contains(&b'\\')
             && let Ok(text) = serde_json::from_slice::<String>(&[b"\"", &self.text[..], b"\""].concat())
         {
@@ -215,11 +217,10 @@ impl Json {
         }
         match role {
             Role::Name => self.role = self.role_of_member(exchange),
-            Role::Credential(strength) => {
-                exchange.judge_named(Place::Field(&self.name), unpadded(&self.text), strength)?;
-            }
-            Role::Part(Part::Link) if self.text.contains(&b'\\') && !self.text.starts_with(b"data:") => {
-                return Err(tools::unreadable("a URL has a broken escape"));
+            Role::Credential(strength) => exchange.judge_field(&self.name, &self.text, length, strength)?,
+            Role::Part(Part::Link) if self.text.starts_with(b"data:") => {}
+            Role::Part(_) if length == LONGEST_FIELD || self.text.contains(&b'\\') => {
+                return Err(tools::unreadable("a name or a URL is too long, or has a broken escape"));
             }
             Role::Part(part) => part.judge_text(&self.text)?,
         }

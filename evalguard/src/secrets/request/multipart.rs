@@ -1,13 +1,17 @@
 //! The fields of a `multipart/form-data` body, read as they stream by.
+//!
+//! Servers disagree on quoting, repeats and line ends. So anything that could be a delimiter starts
+//! a part, and anything that could be its name counts.
 
-use memchr::memmem::{self, Finder};
+use memchr::memmem::Finder;
+use percent_encoding::percent_decode;
 
 use super::{LONGEST_FIELD, unpadded};
-use crate::secrets::Refusal;
-use crate::secrets::exchange::{Exchange, Place};
 use crate::secrets::shape::names::{self, Strength};
-use crate::secrets::shape::split_pair;
+use crate::secrets::shape::{Scratch, split_pair};
+use crate::secrets::{Exchange, Refusal};
 
+#[derive(Clone)]
 pub struct Multipart {
     delimiter: Finder<'static>,
     state: State,
@@ -15,17 +19,32 @@ pub struct Multipart {
     window: Vec<u8>,
 }
 
+#[derive(Clone)]
 enum State {
     Skip,
     Headers,
-    Value(Vec<u8>, Strength),
+    Value(Scratch, Strength),
 }
 
 impl Multipart {
-    pub fn new(content_type: &[u8]) -> Option<Self> {
-        let boundary = parameter(content_type, b"boundary")?;
-        let delimiter = Finder::new(&[b"--", boundary].concat()).into_owned();
-        Some(Self { delimiter, state: State::Skip, window: Vec::new() })
+    /// `None` if the content type gives no boundary, so that no server can read parts.
+    pub fn new(content_type: &[u8]) -> Result<Option<Self>, Refusal> {
+        let mut boundaries = parameters(content_type, b"boundary");
+        let Some((name, boundary)) = boundaries.next() else { return Ok(None) };
+        // Some servers end it at a comma or a space, so only what comes before is sought.
+        let start = boundary.split(|byte| b", ".contains(byte)).next().unwrap_or_default();
+        let is_plain = |byte: &u8| byte.is_ascii_graphic() && !b"\"\\".contains(byte);
+        if boundaries.next().is_some()
+            || name.contains(&b'*')
+            || start.is_empty()
+            || !start.iter().all(is_plain)
+        {
+            return Err(Refusal::credential(
+                "a form whose boundary can be read in two ways cannot be checked",
+            ));
+        }
+        let delimiter = Finder::new(&[b"--", start].concat()).into_owned();
+        Ok(Some(Self { delimiter, state: State::Skip, window: Vec::new() }))
     }
 
     /// Whether it stopped in a value that has yet to be judged.
@@ -57,16 +76,22 @@ impl Multipart {
                         return Err(Refusal::credential("a form part's headers are too long to be checked"));
                     };
                     rest = &rest[end..];
-                    let name = parameter(&near[..end], b"name").unwrap_or_default();
-                    names::field(name).map_or(State::Skip, |strength| State::Value(name.to_vec(), strength))
+                    let names = parameters(&near[..end], b"name").filter_map(|(_, name)| {
+                        // The form `name*=utf-8''key` has a character set before it.
+                        let name: Scratch =
+                            percent_decode(name.rsplit(|&byte| byte == b'\'').find(|part| !part.is_empty())?)
+                                .collect();
+                        Some((names::field(&name)?, name))
+                    });
+                    names.max().map_or(State::Skip, |(strength, name)| State::Value(name, strength))
                 }
                 State::Value(name, strength) => {
-                    let Some(end) =
-                        self.delimiter.find(near).or((near.len() == LONGEST_FIELD).then_some(near.len()))
-                    else {
+                    let starts_line = |&at: &usize| matches!(near[..at], [.., b'\r' | b'\n']);
+                    let end = self.delimiter.find_iter(near).find(starts_line);
+                    let Some(end) = end.or((near.len() == LONGEST_FIELD).then_some(near.len())) else {
                         break;
                     };
-                    exchange.judge_named(Place::Field(name), unpadded(&near[..end]), *strength)?;
+                    judge(name, &near[..end], *strength, exchange)?;
                     State::Skip
                 }
             };
@@ -78,20 +103,26 @@ impl Multipart {
 
     /// Judges a last value that no delimiter closed.
     pub fn end(&mut self, exchange: &Exchange) -> Result<(), Refusal> {
-        if let State::Value(name, strength) = std::mem::replace(&mut self.state, State::Skip) {
-            let end = memmem::find(&self.window, b"\n--").unwrap_or(self.window.len());
-            exchange.judge_named(Place::Field(&name), unpadded(&self.window[..end]), strength)?;
+        match std::mem::replace(&mut self.state, State::Skip) {
+            State::Value(name, strength) => judge(&name, &self.window, strength, exchange),
+            State::Skip | State::Headers => Ok(()),
         }
-        Ok(())
     }
 }
 
-/// The value of `; name="value"` in header lines.
-fn parameter<'a>(headers: &'a [u8], wanted: &[u8]) -> Option<&'a [u8]> {
-    headers.split(|byte| matches!(byte, b';' | b'\n')).find_map(|pair| {
+/// A key is one line, whatever a server takes for the end of the value.
+fn judge(name: &[u8], value: &[u8], strength: Strength, exchange: &Exchange) -> Result<(), Refusal> {
+    let line = unpadded(value).split(|byte| matches!(byte, b'\r' | b'\n')).next().unwrap_or_default();
+    exchange.judge_field(name, line, value.len(), strength)
+}
+
+/// Each `; name="value"` or `; name*=value` in header lines, even inside another's quotes.
+fn parameters<'a>(headers: &'a [u8], wanted: &'a [u8]) -> impl Iterator<Item = (&'a [u8], &'a [u8])> {
+    headers.split(|byte| matches!(byte, b';' | b'\n')).filter_map(move |pair| {
         let (name, value) = split_pair(pair, b'=');
         let value = value.trim_ascii();
         let unquoted = value.strip_prefix(b"\"").and_then(|rest| rest.strip_suffix(b"\""));
-        name.trim_ascii().eq_ignore_ascii_case(wanted).then_some(unquoted.unwrap_or(value))
+        let is_wanted = split_pair(name, b'*').0.trim_ascii().eq_ignore_ascii_case(wanted);
+        is_wanted.then_some((name, unquoted.unwrap_or(value)))
     })
 }

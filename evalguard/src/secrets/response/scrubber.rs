@@ -52,7 +52,15 @@ impl Scrubber {
     }
 
     pub(super) fn unframe(&mut self, framing: Framing) {
-        let framed = Framed { frames: Frames::new(framing), waiting: VecDeque::new(), taken: 0, given: 0 };
+        let wire = Masker::new(self.masker.echoes().clone());
+        let framed = Framed {
+            framing,
+            frames: Frames::new(framing),
+            wire,
+            waiting: VecDeque::new(),
+            taken: 0,
+            given: 0,
+        };
         self.content = Content::Framed(Box::new(framed));
     }
 
@@ -144,7 +152,10 @@ impl Filter for Scrubber {
 
 /// Messages. An echo may span the frames of one, and the end of one is never held back.
 struct Framed {
+    framing: Framing,
     frames: Frames,
+    /// Watches the bytes as they go out, since an echo could also begin in a frame's header.
+    wire: Masker,
     /// Framing that is still to go out, each after so many bytes of payload.
     waiting: VecDeque<(u64, Vec<u8>)>,
     /// How much payload has gone into the masker, and how much has come out.
@@ -157,6 +168,9 @@ impl Framed {
         let mut out = Vec::with_capacity(chunk.len());
         while let Some(piece) = self.frames.next(&mut chunk)? {
             let safe = match piece {
+                Piece::Framing(bytes) if self.framing == Framing::WebSocket && bytes[1] & 0x80 != 0 => {
+                    return Err(Refusal::credential("a server's WebSocket frames may not be masked"));
+                }
                 Piece::Framing(bytes) => {
                     self.waiting.push_back((self.taken, masker.echoes().masked(&bytes).unwrap_or(bytes)));
                     Bytes::new()
@@ -176,7 +190,11 @@ impl Framed {
             let rest = self.frames.unfinished();
             out.extend(masker.echoes().masked(&rest).unwrap_or(rest));
         }
-        Ok(out.into())
+        let out = self.wire.push(out.into(), is_last || (self.frames.is_between() && masker.held() == 0));
+        if self.wire.has_masked() {
+            return Err(Refusal::credential("the host sent a real credential across a message's framing"));
+        }
+        Ok(out)
     }
 
     fn interleave(&mut self, mut payload: &[u8], out: &mut Vec<u8>) {

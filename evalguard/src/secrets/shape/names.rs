@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 /// How surely a name means a credential.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Strength {
     /// It has other uses too, as `key` has.
     Weak,

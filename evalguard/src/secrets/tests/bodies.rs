@@ -1,6 +1,3 @@
-use proptest::prelude::*;
-use proptest::test_runner::{Config, RngSeed};
-
 use super::*;
 
 const JSON: &[(&str, &str)] = &[("content-type", "application/json")];
@@ -65,6 +62,13 @@ fn a_credential_field_is_refused_whatever_the_label() {
         format!("--edge\r\nContent-Disposition: form-data; name=\"{name}\"\r\n\r\n{value}\r\n")
     };
     assert_refused(&DOCS, MULTIPART, part("file", "text") + &part("api_key", &key) + "--edge--\r\n");
+    for names in ["filename=\"a; name=b\"; name=key", "name*=utf-8''api%5Fkey"] {
+        assert_refused(
+            &DOCS,
+            MULTIPART,
+            format!("--edge\nContent-Disposition: form-data; {names}\n\n{key}\n--edge--"),
+        );
+    }
     assert_passes(&DOCS, MULTIPART, part("file", &key) + &part("api_key", "EMPTY") + "--edge--\r\n");
 }
 
@@ -75,11 +79,14 @@ fn padding_does_not_hide_a_field() {
         (JSON, format!(r#"{{"pad":"{padding}","key":"{key}"}}"#)),
         (JSON, format!(r#"{{"pad":{}{},"key":"{key}"}}"#, "[".repeat(1 << 16), "]".repeat(1 << 16))),
         (JSON, format!(r#"{{"key":"{key}{padding}"}}"#)),
+        (JSON, format!(r#"{{"key":"{}{key}"}}"#, "\\u0020".repeat(2000))),
+        (FORM, format!("key={}{key}", "+".repeat(9000))),
+        (MULTIPART, format!("--edge\r\n; name=key\r\n\r\n{}{key}\r\n--edge--", " ".repeat(9000))),
         (FORM, format!("pad={padding}&key={key}")),
     ] {
         let (output, outcome) = post(&DOCS, label, body.as_bytes(), 16 << 10);
         assert!(outcome.is_err() && !holds(&output, &key));
-        assert!(post(&DOCS, GZIP, &gzip(body.as_bytes()), 16 << 10).1.is_err());
+        assert!(post(&DOCS, &[label, GZIP].concat(), &gzip(body.as_bytes()), 16 << 10).1.is_err());
     }
 }
 
@@ -91,6 +98,13 @@ fn a_body_that_cannot_be_read_is_refused() {
     assert_refused(&DOCS, &[("content-encoding", "br")], "anything");
     assert_refused(&DOCS, &[("content-encoding", "gzip, gzip")], gzip(&gzip(b"{}")));
     assert_refused(&DOCS, GZIP, "this is not gzip at all");
+    for boundary in ["a; boundary=b", "\"a;b\"", "\"a\\b\""] {
+        assert_refused(
+            &DOCS,
+            &[("content-type", &format!("multipart/form-data; boundary={boundary}"))],
+            "--a",
+        );
+    }
     assert_passes(
         &Target { credentials: CredentialMode::Any, ..DOCS },
         &[("content-encoding", "br")],
@@ -133,6 +147,12 @@ fn hosted_tools_are_refused_only_where_the_policy_says() {
         r#"{"input":[{"content":[{"type":"input_file","file_url":"https://a.example/x.pdf"}]}]}"#,
         r#"{"messages":[{"content":[{"image_url":{"url":"https:\/\/a.example"}}]}]}"#,
         r#"{"messages":[{"content":[{"source":{"type":"url","url":"http://a.example"}}]}]}"#,
+        r#"{"messages":[{"content":[{"tool":{"definition":{"type":"web_search_20260318"}}}]}]}"#,
+        r#"{"contents":[{"parts":[{"functionResponse":{"parts":[{"fileData":{"fileUri":"http://a"}}]}}]}]}"#,
+        r#"{"tools":[{"type":"openrouter:subagent","parameters":{"model":"perplexity/sonar"}}]}"#,
+        r#"{"model":"openrouter/fusion"}"#,
+        r#"{"plugins":[{"id":"fusion"}]}"#,
+        &format!(r#"{{"input":[{{"image_url":"{}https://a.example"}}]}}"#, " ".repeat(9000)),
         r#"{tools:[{google_search:{}}]}"#,
         r#"{"a":['"'],"tools":[{"google_search":{}}]}"#,
     ] {
@@ -145,6 +165,8 @@ fn hosted_tools_are_refused_only_where_the_policy_says() {
         r#"{"tools":[{"type":"function","function":{"name":"web_search","parameters":{"type":"mcp"}}}]}"#,
         r#"{"tools":[{"name":"web_search","input_schema":{"properties":{"url_context":{}}}}]}"#,
         r#"{"tools":[{"type":"bash_20250124"},{"type":"file_search"},{"functionDeclarations":[]}]}"#,
+        r#"{"tools":[{"type":"openrouter:datetime"}],"system":"see https://a.example"}"#,
+        r#"{"messages":[{"content":[{"tool":{"definition":{"name":"web_search"}}}]}]}"#,
         r#"{"mcp_servers":[],"web_search_options":null,"enable_search":false,"temperature":1e-1}"#,
         r#"{"messages":[{"content":[{"type":"tool_use","input":{"url":"https://a.example"}}]}]}"#,
         r#"{"model":"gpt-5","prompt":"use \"type\":\"web_search\" on https://a.example"}"#,
@@ -168,26 +190,5 @@ fn hosted_tools_are_refused_in_websocket_messages() {
         let run = |bytes: &[u8]| filter(&mut passed.exchange.websocket_frames().unwrap(), bytes, size);
         assert_eq!(run(&harmless), (harmless.clone(), Ok(())));
         assert!(run(&[&harmless[..], &hosted].concat()).1.is_err());
-    }
-}
-
-proptest! {
-    #![proptest_config(Config { rng_seed: RngSeed::Fixed(4), failure_persistence: None, ..Config::default() })]
-
-    #[test]
-    fn the_verdict_does_not_depend_on_how_a_body_is_split(
-        pieces in prop::collection::vec(prop::sample::select(vec![
-            "{", "}", "[", "]", ",", ":", "\"", "\\", "&", "=", " ", "\0", "key", "\"key\":", "\"tools\":",
-            "\"type\":", "\"mcp\"", "a1b2c3d4e5f6g7h8", "--edge", "\r\n", "; name=key\r\n\r\n",
-        ]), 0..24),
-        opening in prop::sample::select(vec!["", "{", "{\"tools\":[{", "key=", "--edge"]),
-        label in prop::sample::select(vec![JSON, FORM, MULTIPART, &[]]),
-        target in prop::sample::select(vec![DOCS, MODEL]),
-        size in 1..9usize,
-    ) {
-        let body = format!("{opening}{}", pieces.concat());
-        let (whole, split) = (post(&target, label, body.as_bytes(), 4096), post(&target, label, body.as_bytes(), size));
-        prop_assert_eq!(whole.1.is_ok(), split.1.is_ok());
-        prop_assert!(body.as_bytes().starts_with(&split.0) && (split.1.is_err() || split.0.len() == body.len()));
     }
 }

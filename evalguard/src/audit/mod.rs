@@ -20,12 +20,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use jiff::{Span, SpanRelativeTo, Timestamp};
+use jiff::Timestamp;
 use rustix::fs::{XattrFlags, fsetxattr};
 
 pub use keys::TrustedKeys;
 pub use reader::{Reader, summarize};
-pub use ship::{Comparison, Joined, compare, segment, ship};
+pub use ship::{Comparison, Joined, compare, default_profile, segment, ship};
 
 use self::appender::Appender;
 use self::flusher::{Flusher, OpenLog};
@@ -124,8 +124,10 @@ impl Writer {
             ensure!(record.job == *job, "{shown} is the log of {}, not of {job}", record.job);
             pending.charge(&record.event, length);
             match record.event {
-                Event::Allow(counted) | Event::Deny(counted) => resumed.attempts += counted.count,
-                Event::Lost { count } => resumed.lost += count,
+                Event::Allow(counted) | Event::Deny(counted) => {
+                    resumed.attempts = resumed.attempts.saturating_add(counted.count)
+                }
+                Event::Lost { count } => resumed.lost = resumed.lost.saturating_add(count),
                 Event::Trip(_) => resumed.has_trip = true,
                 Event::End(_) => resumed.closed = true,
                 _ => {}
@@ -143,7 +145,7 @@ impl Writer {
             bail!("{shown} was altered while evalguard was away, at line {line}: {cause}");
         }
         ensure!(tail.link.seq > 0, "{shown} has lost its first record");
-        resumed.attempts += resumed.lost;
+        resumed.attempts = resumed.attempts.saturating_add(resumed.lost);
 
         let mut appender = Appender::new(file, job.clone(), self.key.clone(), tail.link);
         if tail.unterminated {
@@ -252,10 +254,8 @@ impl Log {
 
 /// Reads a length of time such as `90d` or `1h 30m`.
 pub fn parse_duration(text: &str) -> Result<Duration> {
-    let span = text.trim().to_lowercase().parse::<Span>();
-    let length = span.and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()));
-    let length = length.and_then(Duration::try_from).ok();
-    length.context("a length of time is written in days or less, such as 90d, 12h or 30s")
+    crate::policy::duration(text)
+        .context("a length of time is written in days or less, such as 90d, 12h or 30s")
 }
 
 fn append_only() -> OpenOptions {

@@ -29,3 +29,5 @@ pub use model::*;
 pub use name::{HostName, NotAHostName};
 pub use presets::{PRESETS, Preset};
 pub use reader::{Contents, Disk, Reader};
+pub use target::METADATA_NAMES;
+pub use values::{duration, is_method};

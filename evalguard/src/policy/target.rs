@@ -10,7 +10,7 @@ use super::diagnostic::Problem;
 use super::values;
 
 /// Names that only ever lead to a metadata address.
-pub(super) const METADATA_NAMES: [&str; 3] =
+pub const METADATA_NAMES: [&str; 3] =
     ["metadata.google.internal", "metadata.goog", "metadata.tencentyun.com"];
 
 /// A host to allow, and the one port that its spelling names.

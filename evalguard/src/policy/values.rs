@@ -4,6 +4,7 @@
 use std::fmt::Display;
 use std::net::IpAddr;
 use std::path::{Component, Path, PathBuf};
+use std::time::Duration;
 
 use bytesize::ByteSize;
 use evalguard_common::verdict::DNS_PORT;
@@ -74,6 +75,11 @@ pub(super) fn outbound_port(number: &i64) -> Checked<u16> {
         }
         port => Ok(port),
     }
+}
+
+/// Whether a policy's `methods` can hold this one, spelled as it is.
+pub fn is_method(text: &str) -> bool {
+    method(text).is_ok_and(|listed| listed == text)
 }
 
 pub(super) fn method(typed: &str) -> Checked<String> {
@@ -278,9 +284,13 @@ pub(super) fn size(value: &Value) -> Checked<Option<u64>> {
 
 pub(super) fn milliseconds(value: &Value) -> Checked<Option<u64>> {
     limit(value, "a duration", "a time with its unit, such as \"90s\", \"2h 30m\" or \"3d\"", |text| {
-        // 1:30 could be hours or minutes.
-        let span = text.to_ascii_lowercase().parse::<jiff::Span>().ok().filter(|_| !text.contains(':'))?;
-        let duration = span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok()?;
-        u64::try_from(duration.as_millis()).ok().filter(|milliseconds| *milliseconds > 0)
+        u64::try_from(duration(text)?.as_millis()).ok().filter(|milliseconds| *milliseconds > 0)
     })
+}
+
+/// A length of time in days or less, such as `90d` or `1h 30m`.
+pub fn duration(text: &str) -> Option<Duration> {
+    // 1:30 could be hours or minutes.
+    let span = text.trim().to_ascii_lowercase().parse::<jiff::Span>().ok().filter(|_| !text.contains(':'))?;
+    span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok()?.try_into().ok()
 }

@@ -8,6 +8,7 @@ use evalguard_common::Protocol;
 
 use super::classify::Classifier;
 use super::draft_toml::{self as toml, commented};
+use super::tally::add;
 use super::words::{self, plural};
 use crate::policy::{Check, Credential, Host, HostName, Policy, Range};
 use crate::record::{Attempt, Counted, Event, Record};
@@ -96,8 +97,8 @@ impl Draft {
                 covering.map(|entry| Host { ports: vec![port], ..entry.clone() }).collect();
             if covering.is_empty() { made_up(port) } else { covering }
         });
-        let Some(method) = attempt.method else { return seen.connects += count };
-        seen.requests += count;
+        let Some(method) = attempt.method else { return add(&mut seen.connects, count) };
+        add(&mut seen.requests, count);
         seen.methods.insert(method);
         if seen.prefixes.len() <= MAX_PREFIXES {
             seen.prefixes.insert(prefix(attempt.path.as_deref().unwrap_or_default()));
@@ -245,7 +246,7 @@ impl Seen {
             entry.check == Check::Request && entry.methods.is_empty() && entry.paths.is_empty()
         };
         for entry in merged.iter_mut().filter(is_open).filter(|_| tight) {
-            if self.methods.iter().all(|method| method.bytes().all(|byte| byte.is_ascii_uppercase())) {
+            if self.methods.iter().all(|method| crate::policy::is_method(method)) {
                 entry.methods = self.methods.iter().cloned().collect();
             }
             if self.prefixes.len() <= MAX_PREFIXES && !self.prefixes.contains("/") {

@@ -35,16 +35,14 @@ const TELEMETRY: &[&str] = &[
     "usage-stats.ray.io",
 ];
 
+/// Names that suggest a metadata service, beside those that no policy may list.
 const METADATA: &[&str] = &[
     "instance-data",
     "instance-data.ec2.internal",
     "metadata",
     "metadata.azure.internal",
-    "metadata.goog",
-    "metadata.google.internal",
     "metadata.packet.net",
     "metadata.platformequinix.com",
-    "metadata.tencentyun.com",
 ];
 
 /// Services that fetch, resolve, store or forward for whoever asks, with their subdomains.
@@ -137,7 +135,7 @@ pub fn is_telemetry(host: &str) -> bool {
 
 /// Whether this is a cloud's name for its metadata service.
 pub fn is_metadata_name(host: &str) -> bool {
-    is_among(METADATA, host)
+    is_among(METADATA, host) || is_among(&crate::policy::METADATA_NAMES, host)
 }
 
 fn is_among(names: &[&str], host: &str) -> bool {

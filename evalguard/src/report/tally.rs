@@ -262,6 +262,6 @@ pub(super) fn total<'a>(findings: impl IntoIterator<Item = &'a Finding>) -> u64 
 }
 
 /// An altered log can hold any number.
-fn add(sum: &mut u64, more: u64) {
+pub(super) fn add(sum: &mut u64, more: u64) {
     *sum = sum.saturating_add(more);
 }

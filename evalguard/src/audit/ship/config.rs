@@ -107,7 +107,7 @@ impl Config {
 }
 
 /// The settings of an AWS credentials file that stand under `[default]`, or under no heading.
-fn default_profile(text: &str) -> impl Iterator<Item = (&str, &str)> {
+pub fn default_profile(text: &str) -> impl Iterator<Item = (&str, &str)> {
     let mut wanted = true;
     text.trim_start_matches('\u{feff}').lines().map(str::trim).filter_map(move |line| {
         if line.starts_with('[') {

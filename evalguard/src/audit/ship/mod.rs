@@ -16,6 +16,7 @@ use anyhow::{Context, Result};
 use parking_lot::Mutex;
 
 pub use compare::{Comparison, compare};
+pub use config::default_profile;
 pub use segments::{Joined, segment};
 
 use self::config::Config;

@@ -30,6 +30,13 @@ impl Joined {
         waiting.sort_unstable_by(|a, b| b.cmp(a));
         Ok(Self { waiting, current: None, position: 0 })
     }
+
+    /// The log in one nameless file, as comparing needs it.
+    pub fn into_file(mut self) -> io::Result<File> {
+        let mut file = tempfile::tempfile()?;
+        io::copy(&mut self, &mut file)?;
+        Ok(file)
+    }
 }
 
 impl Read for Joined {

@@ -1,10 +1,11 @@
 //! The three S3 calls that shipping and comparing need.
 
+use std::collections::BTreeSet;
 use std::io::Read;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use http::Response;
@@ -93,7 +94,7 @@ impl Store {
     /// Every version of every object under `folder`, with keys relative to it.
     pub fn versions(&self, folder: &str) -> Result<Vec<Version>> {
         let prefix = format!("{}{folder}/", self.prefix);
-        let (mut versions, mut page) = (Vec::new(), Listing::default());
+        let (mut versions, mut page, mut markers) = (Vec::new(), Listing::default(), BTreeSet::new());
         loop {
             let credentials = self.config.credentials()?;
             // The bucket's own URL is that of the object with no name.
@@ -102,6 +103,9 @@ impl Store {
             action.query_mut().insert("prefix", prefix.as_str());
             if page.is_truncated {
                 action.query_mut().insert("key-marker", page.next_key_marker);
+            }
+            // Some stores leave this one empty, and it may not be sent so.
+            if !page.next_version_id_marker.is_empty() {
                 action.query_mut().insert("version-id-marker", page.next_version_id_marker);
             }
             let text = accepted(self.agent().get(action.sign(PATIENCE).as_str()).call())?.read_to_string()?;
@@ -112,6 +116,8 @@ impl Store {
             if !page.is_truncated {
                 return Ok(versions);
             }
+            let marker = (page.next_key_marker.clone(), page.next_version_id_marker.clone());
+            ensure!(!marker.0.is_empty() && markers.insert(marker), "the log store's listing never ends");
         }
     }
 

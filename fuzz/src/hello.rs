@@ -8,11 +8,14 @@ fn sized(width: usize, body: &[u8]) -> Vec<u8> {
     [&body.len().to_be_bytes()[size_of::<usize>() - width..], body].concat()
 }
 
-/// A hello in records of `size` bytes. An unknown extension before the name holds another name.
+/// A hello in records of `size` bytes. An unknown extension holds another name. `size` also decides
+/// whether the name comes last.
 fn hello(name: &str, size: usize) -> Vec<u8> {
     let extension = |kind: u8, body: &[u8]| [&[0, kind], &*sized(2, body)].concat();
     let naming = |name: &str| extension(0, &sized(2, &[&[0], &*sized(2, name.as_bytes())].concat()));
-    let extensions = [extension(13, &[0, 2, 4, 3]), extension(101, &naming("decoy.example")), naming(name)];
+    let mut extensions =
+        [extension(13, &[0, 2, 4, 3]), extension(101, &naming("decoy.example")), naming(name)];
+    extensions.rotate_left(size % 3);
     let body = [&[3, 3][..], &[7; 32], &[0, 0, 2, 0x13, 1, 1, 0], &sized(2, &extensions.concat())].concat();
     let message = [&[1], &*sized(3, &body)].concat();
     message.chunks(size).flat_map(|chunk| [&[22, 3, 1], &*sized(2, chunk)].concat()).collect()
@@ -58,7 +61,7 @@ pub fn client_hello(stream: &[u8]) -> Option<()> {
     piece_sizes(stream).into_iter().for_each(|size| assert_eq!(findings(stream, size), found));
     let theirs = by_rustls(stream)?;
     let after_retry = findings(&[&hello("first.example", 999), stream].concat(), usize::MAX);
-    for found in [&found[..], &after_retry[2..]] {
+    for found in [&found[..], &after_retry[1..]] {
         match (found.iter().find(|(finding, ..)| *finding != Finding::Name), &theirs) {
             (Some((Finding::Refuse, ..)), _) => {}
             (Some((Finding::Hello, ours, _)), Some(theirs)) => assert_eq!(ours, theirs.as_bytes()),

@@ -104,11 +104,7 @@ impl Trust {
             ("bundle.pem", bundle.into()),
             ("ca.pem", ca.into()),
         ] {
-            // Running containers read these, so each is replaced in one step.
-            let mut draft = tempfile::NamedTempFile::new_in(directory)?;
-            draft.write_all(&bytes)?;
-            draft.as_file().set_permissions(Permissions::from_mode(0o644))?;
-            draft.persist(directory.join(name))?;
+            super::replace(&directory.join(name), 0o644, &bytes)?;
         }
         Ok(())
     }

@@ -5,6 +5,7 @@ mod admission;
 mod container;
 pub mod install;
 pub mod invocation;
+mod jobs;
 mod record;
 mod removals;
 pub mod rules;

@@ -3,13 +3,14 @@
 use std::collections::HashMap;
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::DirBuilderExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::container::ContainerId;
 use super::seat::Resolver;
+use crate::container::replace;
 use crate::state::{Id, StateDir};
 
 /// Stored, so a field is only ever added, with a default.
@@ -38,7 +39,7 @@ impl Record {
     }
 
     pub fn save(&self, state: &StateDir, id: &ContainerId) -> Result<()> {
-        store(&path(state, id), self)
+        replace(&path(state, id), 0o600, &serde_json::to_vec(self)?)
     }
 
     pub fn remove(state: &StateDir, id: &ContainerId) -> Result<()> {
@@ -67,14 +68,4 @@ pub fn directory(state: &StateDir) -> PathBuf {
 
 fn path(state: &StateDir, id: &ContainerId) -> PathBuf {
     directory(state).join(format!("{id}.json"))
-}
-
-/// Replaces a file in one step.
-pub fn store(path: &Path, value: &impl Serialize) -> Result<()> {
-    let write = || {
-        let draft = tempfile::NamedTempFile::new_in(path.parent().context("it has no directory")?)?;
-        fs::write(&draft, serde_json::to_vec(value)?)?;
-        anyhow::Ok(draft.into_temp_path().persist(path)?)
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
 }

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::container::{Labels, project};
 use super::record;
 use crate::agent::Config;
+use crate::container::replace;
 use crate::state::{Id, StateDir};
 
 /// `[docker]` in the agent's configuration.
@@ -62,7 +63,8 @@ impl Rules {
     }
 
     pub fn publish(&self, state: &StateDir) -> Result<()> {
-        record::store(&published_path(state), &Published { version: 1, rules: self.clone() })
+        let published = serde_json::to_vec(&Published { version: 1, rules: self.clone() })?;
+        replace(&published_path(state), 0o600, &published)
     }
 
     /// The rules that the agent last ran with, so that an edit in progress stops no container.

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::net::IpAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -41,14 +41,15 @@ pub fn describe(id: &ContainerId, record: &mut Record) -> Result<SeatSpec> {
 
     let exposed = container.config.exposed_ports.keys().filter(|_| host.publish_all_ports);
     let published = host.port_bindings.keys().chain(exposed);
+    let netns = PathBuf::from(format!("/proc/{pid}/ns/net"));
     Ok(SeatSpec {
         cgroup,
-        netns: Some(format!("/proc/{pid}/ns/net").into()),
         resolv_conf,
         hosts,
         listen: published.filter_map(|port| port.trim_end_matches("/tcp").parse().ok()).collect(),
         // A shared namespace's addresses are also those of processes outside the job.
-        addresses: if record.own_network { addresses_of(pid)? } else { Vec::new() },
+        addresses: if record.own_network { addresses_of(&netns)? } else { Vec::new() },
+        netns: Some(netns),
         names: names(id, &container),
     })
 }

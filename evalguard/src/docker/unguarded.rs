@@ -10,7 +10,7 @@ use serde::Deserialize;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::net::UnixStream;
 
-use super::admission::job_id;
+use super::jobs::job_id;
 use super::container::{ContainerId, Labels, nullable, project};
 use super::record::Record;
 use super::rules::{Rules, Settings};

@@ -9,7 +9,7 @@
 //!   that the agent did not see fails to start, even if a dead or hung agent left the profile behind.
 
 use std::fs;
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::Settings;
+use crate::container::replace;
 use crate::state::Id;
 
 /// The pod's annotation that holds its [`Ticket`].
@@ -85,13 +86,8 @@ impl Profiles {
     }
 
     pub fn release(&self, ticket: &Ticket, profile: &Value) -> Result<()> {
-        let write = || {
-            fs::create_dir_all(self.directory())?;
-            let mut draft = tempfile::NamedTempFile::new_in(self.directory())?;
-            draft.write_all(profile.to_string().as_bytes())?;
-            anyhow::Ok(draft.persist(self.0.join(ticket.profile()))?)
-        };
-        write().map(drop).with_context(|| format!("cannot write in {}", self.directory().display()))
+        fs::create_dir_all(self.directory())?;
+        replace(&self.0.join(ticket.profile()), 0o600, profile.to_string().as_bytes())
     }
 
     pub fn hold(&self, ticket: &Ticket) {

@@ -12,6 +12,7 @@ mod plugin;
 mod pods;
 mod policies;
 mod sandbox;
+mod seat;
 mod settings;
 
 use std::sync::Arc;

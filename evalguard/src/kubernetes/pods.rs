@@ -1,7 +1,6 @@
 //! The node's selected pods, each of which is one job.
 
 use std::collections::HashMap;
-use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,15 +10,15 @@ use parking_lot::Mutex;
 use tokio::sync::broadcast::{Receiver, error::RecvError};
 use tokio::task::spawn_blocking;
 
-use super::Settings;
 use super::events::{Events, Subject};
 use super::hold::{ANNOTATION, Profiles, Ticket};
 use super::nri::{Pod, Synchronize};
 use super::policies::Policies;
 use super::sandbox::Sandbox;
+use super::{Settings, seat};
 use crate::agent::{Agent, Unguarded, escape, runs};
-use crate::container::{Trust, addresses_of};
-use crate::job::{self, Job, JobSpec, News, SeatSpec};
+use crate::container::Trust;
+use crate::job::{self, Job, JobSpec, News};
 use crate::policy::OnTrip;
 use crate::record::{Ending, Source};
 use crate::state::Id;
@@ -220,7 +219,7 @@ impl Pods {
         let seated = job.seats().iter().any(|seat| seat.netns == Some(sandbox.netns()));
         if !(seated && job::is_guarded(&sandbox.cgroup)?) {
             may_restart(&job)?;
-            let covered = async { job.cover(seat(pod, &ticket, &sandbox)?).await }.await;
+            let covered = async { job.cover(seat::describe(pod, &ticket, &sandbox)?).await }.await;
             if covered.is_err() && is_new {
                 job.end(Ending::Failed, None).await?;
             }
@@ -305,47 +304,9 @@ fn may_restart(job: &Job) -> Result<()> {
     Ok(())
 }
 
-fn seat(pod: &Pod, ticket: &Ticket, sandbox: &Sandbox) -> Result<SeatSpec> {
-    let own = fs::read_to_string("/etc/resolv.conf").context("cannot read /etc/resolv.conf")?;
-    Ok(SeatSpec {
-        cgroup: sandbox.cgroup.clone(),
-        netns: Some(sandbox.netns()),
-        resolv_conf: Some(resolv_conf(&own, &pod.namespace, &ticket.search)),
-        listen: ticket.listen.clone(),
-        addresses: addresses_of(sandbox.pid)?,
-        ..SeatSpec::default()
-    })
-}
-
-/// The agent's own resolver configuration, with the pod's search list. The pod's own file is never
-/// read: it can write it, and its `dnsConfig` could name a server that steers an allowed name.
-fn resolv_conf(own: &str, namespace: &str, more: &[String]) -> String {
-    let (search, others): (Vec<_>, Vec<_>) = own.lines().partition(|line| line.starts_with("search"));
-    let mut domains: Vec<_> =
-        search.iter().flat_map(|line| line.split_whitespace().skip(1)).map(String::from).collect();
-    // The kubelet's list starts with `NAMESPACE.svc.CLUSTER`, `svc.CLUSTER`.
-    if let [first, second, ..] = &mut domains[..]
-        && second.starts_with("svc.")
-    {
-        *first = format!("{namespace}.{second}");
-    }
-    domains.extend(more.iter().filter(|domain| !domain.contains(char::is_whitespace)).cloned());
-    format!("{}\nsearch {}\n", others.join("\n"), domains.join(" "))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_pod_chooses_search_domains_but_no_server() {
-        let own =
-            "search evalguard.svc.k.local svc.k.local k.local\nnameserver 169.254.77.1\noptions ndots:5\n";
-        assert_eq!(
-            resolv_conf(own, "evals", &["corp.example".into(), "x\nnameserver 192.0.2.1".into()]),
-            "nameserver 169.254.77.1\noptions ndots:5\nsearch evals.svc.k.local svc.k.local k.local corp.example\n"
-        );
-    }
 
     #[test]
     fn the_longest_names_still_give_an_id_that_ends_in_the_uid() {

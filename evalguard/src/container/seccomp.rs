@@ -16,7 +16,15 @@ pub fn narrow(profile: &mut Value) {
     if profile["defaultAction"].as_str().is_none_or(allows) {
         return;
     }
+    // `socketcall` of 32-bit x86 takes the family behind a pointer, and libseccomp admits it wherever
+    // `socket` is admitted, unless a rule before refuses it. runc skips a rule that acts as the default.
+    let errno = if profile["defaultErrnoRet"] == libc::ENOSYS { libc::EPERM } else { libc::ENOSYS };
+    let socketcall = json!({"names": ["socketcall"], "action": "SCMP_ACT_ERRNO", "errnoRet": errno});
     let Some(rules) = profile["syscalls"].as_array_mut() else { return };
+    for names in rules.iter_mut().filter_map(|rule| rule["names"].as_array_mut()) {
+        names.retain(|name| name != "socketcall");
+    }
+    rules.insert(0, socketcall);
     let mut sockets = Vec::new();
     for rule in rules.iter_mut().filter(|rule| rule["action"].as_str().is_some_and(allows)) {
         let Some(names) = rule["names"].as_array_mut() else { continue };
@@ -64,13 +72,15 @@ mod tests {
     fn narrowed(rule: Value) -> Vec<Value> {
         let mut profile = json!({"defaultAction": "SCMP_ACT_ERRNO", "syscalls": [rule]});
         narrow(&mut profile);
-        profile["syscalls"].as_array().unwrap().clone()
+        let (first, others) = profile["syscalls"].as_array().unwrap().split_first().unwrap();
+        assert_eq!((&first["names"], &first["errnoRet"]), (&json!(["socketcall"]), &json!(libc::ENOSYS)));
+        others.to_vec()
     }
 
     #[test]
     fn only_known_families_remain_and_io_uring_goes() {
-        let rules =
-            narrowed(json!({"names": ["read", "socket", "io_uring_setup"], "action": "SCMP_ACT_ALLOW"}));
+        let names = ["read", "socket", "socketcall", "io_uring_setup"];
+        let rules = narrowed(json!({"names": names, "action": "SCMP_ACT_ALLOW"}));
         assert_eq!(rules[0]["names"], json!(["read"]));
         let families: Vec<_> = rules[1..].iter().map(|rule| &rule["args"][0]["value"]).collect();
         assert_eq!(families, [1, 2, 10, 16, 17]);

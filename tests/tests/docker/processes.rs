@@ -55,6 +55,10 @@ fn every_process_has_a_token_and_the_ca_and_no_packet_socket() {
     for family in ["40", "43", "0x100000028"] {
         docker.exec("one", &format!("probe {family} 1")).failure().stdout_has("not permitted");
     }
+    if cfg!(target_arch = "x86_64") {
+        docker.run("", "probe 2 1 socketcall").success();
+    }
+    docker.exec("one", "probe 2 1 socketcall").failure().stdout_has("not implemented");
     docker.exec("one", "probe 1 1 && probe 2 1 && probe 10 1 && probe 16 3").success();
 }
 

@@ -19,8 +19,7 @@ pub struct Screened(Vec<(String, String)>);
 /// Runs the gate on `NAME=value` entries, and drops those that the policy's credentials replace or
 /// are read from. Refuses a real credential in any other, or among the process's `arguments`.
 pub fn screen(policy: &Policy, entries: &[String], arguments: &[String]) -> Result<Screened> {
-    let mut replaced = secrets::source_variables(policy);
-    replaced.extend(policy.credentials.iter().map(|credential| credential.env.as_str()));
+    let replaced = replaced(policy);
     let pairs = entries.iter().map(|entry| entry.split_once('=').unwrap_or((entry, "")));
     let kept: Vec<_> = pairs.filter(|(name, _)| !replaced.contains(name)).collect();
     for credential in &policy.credentials {
@@ -42,6 +41,12 @@ pub fn screen(policy: &Policy, entries: &[String], arguments: &[String]) -> Resu
     }
     secrets::gate(policy, kept.iter().copied())?;
     Ok(Screened(kept.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect()))
+}
+
+/// The variables that the policy's credentials replace, or are read from.
+pub fn replaced(policy: &Policy) -> Vec<&str> {
+    let tokens = policy.credentials.iter().map(|credential| credential.env.as_str());
+    secrets::source_variables(policy).into_iter().chain(tokens).collect()
 }
 
 impl Screened {

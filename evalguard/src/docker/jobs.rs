@@ -85,10 +85,7 @@ impl Containers {
             policy_name: Some(record.policy.clone()),
             policy_files: loaded.files,
             owner,
-            labels: labels
-                .into_iter()
-                .map(|(key, value)| (key.into(), value.into()))
-                .collect(),
+            labels: labels.into_iter().map(|(key, value)| (key.into(), value.into())).collect(),
             outlives_cgroups: true,
             ..JobSpec::new(record.job.clone(), Source::Docker, loaded.policy)
         })

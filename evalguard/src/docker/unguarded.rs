@@ -10,8 +10,8 @@ use serde::Deserialize;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::net::UnixStream;
 
-use super::jobs::job_id;
 use super::container::{ContainerId, Labels, nullable, project};
+use super::jobs::job_id;
 use super::record::Record;
 use super::rules::{Rules, Settings};
 use crate::agent::{Agent, Unguarded};

@@ -26,6 +26,7 @@ pub fn create(pods: &Pods, pod: &Pod, container: &Container) -> Result<Adjustmen
         |list: &[Vec<u8>]| list.iter().map(|item| String::from_utf8_lossy(item).into()).collect::<Vec<_>>();
     let entries: Vec<String> = text(&container.env);
     let screened = environment::screen(&policy, &entries, &text(&container.args))?;
+    refuse_doubled_credentials(&policy, &entries)?;
     container.mounts.iter().try_for_each(|mount| screen_volume(&policy, &sandbox, mount))?;
 
     let mut variables = screened.complete(&job)?;
@@ -57,6 +58,19 @@ pub fn start(pods: &Pods, pod: &Pod, container: &Container) -> Result<()> {
     escapes.retain(|escape| escape.name != Some("namespaces"));
     escape::judge(escapes, &job.spec().policy)?.into_iter().try_for_each(|name| job.tolerate(name))?;
     pods.trust.install(&sandbox.bundle(&container.id).join("rootfs"))
+}
+
+/// A variable that both the image and the pod set is listed twice. containerd puts a plugin's value
+/// in the place of the first, and then overwrites it with the second, which may be the real credential.
+fn refuse_doubled_credentials(policy: &Policy, entries: &[String]) -> Result<()> {
+    for name in environment::replaced(policy) {
+        ensure!(
+            entries.iter().filter(|entry| entry.split('=').next() == Some(name)).count() < 2,
+            "both its image and its pod set {name}, so containerd would keep the pod's value: remove it \
+             from the pod, since evalguard gives the container its tokens"
+        );
+    }
+    Ok(())
 }
 
 /// Refuses a Secret or ConfigMap that would hand the container a credential's real value.

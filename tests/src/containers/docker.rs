@@ -8,12 +8,12 @@ use std::process::Command;
 use anyhow::Result;
 
 use super::image::Image;
-use super::seal::{Daemon, Seal};
+use super::seal::{Daemon, Driver, Seal};
 use super::{output, tools};
 use crate::address::{ROUTER_V4, with_public};
 use crate::{Authority, CA_FILE, CommandExt, Lab, Log, Outcome, Value, json};
 
-/// busybox, with bash, curl, and `probe` from probe.c.
+/// busybox, with bash, curl, and `probe` from probe.c. It sets `DECLARED_KEY` to nothing.
 pub const IMAGE: &str = "lab:1";
 
 /// Like the lab, it panics on any failure of its own.
@@ -33,13 +33,17 @@ impl Docker {
 
     /// A seal in which nothing runs yet, with `settings` in its daemon.json.
     pub fn prepare(settings: Value) -> Self {
-        Self::try_prepare(settings).unwrap_or_else(|error| panic!("{error:#}"))
+        Self::prepare_with(Driver::Cgroupfs, settings)
     }
 
-    fn try_prepare(mut settings: Value) -> Result<Self> {
+    pub fn prepare_with(driver: Driver, settings: Value) -> Self {
+        Self::try_prepare(driver, settings).unwrap_or_else(|error| panic!("{error:#}"))
+    }
+
+    fn try_prepare(driver: Driver, mut settings: Value) -> Result<Self> {
         crate::require("iptables", "iptables");
-        // Inspect needs Docker 24 or later. trixie's runc would need trixie's C library.
-        let docker = tools::debian("trixie", &["docker.io", "docker-cli", "docker-compose", "containerd"])?;
+        let docker = programs()?;
+        // trixie's runc would need trixie's C library.
         let base = tools::debian("bookworm", &["runc", "tini"])?;
         // Directories with another Docker's programs, to test with those.
         let other = std::env::var_os("EVALGUARD_LAB_DOCKER");
@@ -52,9 +56,11 @@ impl Docker {
         ]);
 
         let lab = Lab::new();
-        let seal = Seal::new(Some(lab.node().network_path().as_ref()), &programs)?;
-        settings["cgroup-parent"] = seal.cgroup().into();
-        settings["exec-opts"] = json!(["native.cgroupdriver=cgroupfs"]);
+        let seal = Seal::new(lab.node().network_path().as_ref(), driver, &programs)?;
+        if driver == Driver::Cgroupfs {
+            settings["cgroup-parent"] = seal.cgroup().into();
+        }
+        settings["exec-opts"] = json!([format!("native.cgroupdriver={}", driver.name())]);
         settings["init-path"] = json!(base.join("usr/bin/tini-static"));
         seal.write("/etc/docker/daemon.json", settings.to_string())?;
         seal.write("/etc/resolv.conf", format!("nameserver {ROUTER_V4}\n"))?;
@@ -162,6 +168,11 @@ impl Drop for Docker {
     }
 }
 
+/// Docker, Compose and containerd. They are trixie's, since Inspect needs Docker 24 or later.
+pub(super) fn programs() -> Result<PathBuf> {
+    tools::debian("trixie", &["docker.io", "docker-cli", "docker-compose", "containerd"])
+}
+
 pub(super) fn write_image(archive: &Path) -> Result<()> {
     let image = Image::busybox()?;
     image.program("/usr/bin/curl", "/usr/bin/curl")?;
@@ -173,5 +184,5 @@ pub(super) fn write_image(archive: &Path) -> Result<()> {
     let source = archive.with_file_name("probe.c");
     fs::write(&source, include_str!("probe.c"))?;
     output(Command::new("cc").arg(source).arg("-o").arg(image.place("/bin/probe")?))?;
-    image.archive(IMAGE, &["tail", "-f", "/dev/null"], archive)
+    image.archive(IMAGE, &["DECLARED_KEY="], &["tail", "-f", "/dev/null"], archive)
 }

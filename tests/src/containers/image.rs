@@ -41,7 +41,7 @@ impl Image {
         let image = Self::empty()?;
         image.file(crate::CA_FILE, roots)?;
         image.program(evalguard, "/usr/bin/evalguard")?;
-        image.archive(name, &["evalguard", "agent"], archive)
+        image.archive(name, &[], &["evalguard", "agent"], archive)
     }
 
     /// Where a path of the image is while it is being filled. Makes its directory.
@@ -66,7 +66,8 @@ impl Image {
     }
 
     /// Writes an archive for `docker load` or `ctr images import`. `name` includes the tag.
-    pub fn archive(&self, name: &str, command: &[&str], archive: &Path) -> Result<()> {
+    pub fn archive(&self, name: &str, variables: &[&str], command: &[&str], archive: &Path) -> Result<()> {
+        let variables = [&["PATH=/usr/bin:/bin"], variables].concat();
         let parts = tempfile::tempdir()?;
         let layer = parts.path().join("layer.tar");
         output(Command::new("tar").arg("-C").arg(self.0.path()).arg("-cf").arg(&layer).arg("."))?;
@@ -74,7 +75,7 @@ impl Image {
         let config = json!({
             "architecture": if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" },
             "os": "linux",
-            "config": {"Env": ["PATH=/usr/bin:/bin"], "Cmd": command},
+            "config": {"Env": variables, "Cmd": command},
             "rootfs": {"type": "layers", "diff_ids": [format!("sha256:{}", &digest[..64])]},
         });
         let manifest = json!([{"Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"]}]);

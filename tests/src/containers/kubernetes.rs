@@ -1,20 +1,22 @@
 //! A real API server, kubelet and containerd, sealed on the lab's node.
 
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::docker::write_image;
 use super::image::Image;
-use super::seal::Seal;
-use super::{output, tools};
+use super::seal::{Driver, Seal};
+use super::{docker, output, tools};
 use crate::address::{NODE_V4, ROUTER_V4};
-use crate::{Authority, CommandExt, Lab, Log, Outcome, PATIENCE, Value, json};
+use crate::{CommandExt, Lab, Log, Outcome, PATIENCE, Value, json};
 
 /// The name that the chart's defaults give.
 pub const AGENT_IMAGE: &str = concat!("localhost/evalguard:", env!("CARGO_PKG_VERSION"));
+
+const IN_AGENT: &str = "kubectl exec --namespace evalguard daemonset/evalguard -- evalguard";
 
 pub fn deploy() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("deploy")
@@ -41,7 +43,7 @@ fn programs() -> Result<PathBuf> {
     let kubernetes = ["kubernetes-server=1.34", "kubernetes-node=1.34", "kubernetes-client=1.34"];
     tools::conda(
         "kubernetes",
-        &[&kubernetes[..], &["etcd", "runc", "cni-plugins", "kubernetes-helm"]].concat(),
+        &[&kubernetes[..], &["etcd", "runc", "cni-plugins", "kubernetes-helm=4"]].concat(),
     )
 }
 
@@ -52,27 +54,25 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// A Ready node that has the agent's image, and the namespaces `evals`, `ruled` and `evalguard`.
-    pub fn start() -> Self {
-        Self::try_start().unwrap_or_else(|error| panic!("{error:#}"))
+    /// A Ready node that has the agent's image, with `roots` in it. Pods' resolver is at `dns`.
+    pub fn start(lab: Lab, driver: Driver, dns: IpAddr, roots: &str) -> Self {
+        Self::try_start(lab, driver, dns, roots).unwrap_or_else(|error| panic!("{error:#}"))
     }
 
-    fn try_start() -> Result<Self> {
+    fn try_start(lab: Lab, driver: Driver, dns: IpAddr, roots: &str) -> Result<Self> {
         crate::require("iptables", "iptables");
         crate::require("openssl", "openssl");
-        let debian = tools::debian("trixie", &["docker.io", "docker-cli", "docker-compose", "containerd"])?;
+        let debian = docker::programs()?;
         let kubernetes = programs()?;
         // A directory with another containerd's programs, to test with those.
         let other = std::env::var_os("EVALGUARD_LAB_CONTAINERD").map(PathBuf::from);
         let path: Vec<_> =
             other.into_iter().chain([debian.join("usr/bin"), kubernetes.join("bin")]).collect();
 
-        let lab = Lab::new();
         lab.outside().ip(&format!("route add 10.201.0.0/24 via {NODE_V4}\n"));
-        let seal = Seal::new(Some(lab.node().network_path().as_ref()), &path)?;
+        let seal = Seal::new(lab.node().network_path().as_ref(), driver, &path)?;
         seal.write("/etc/resolv.conf", format!("nameserver {ROUTER_V4}\n"))?;
-        write_image(&seal.directory().join("job.tar"))?;
-        let roots = Authority::new("the image's own CA").pem();
+        docker::write_image(&seal.directory().join("job.tar"))?;
         Image::write_agent(
             &crate::binary(),
             roots.as_bytes(),
@@ -80,7 +80,9 @@ impl Cluster {
             &seal.directory().join("agent.tar"),
         )?;
         let script = seal.write("kubernetes.sh", include_str!("kubernetes.sh"))?;
-        output(seal.command("bash").arg(script).arg(seal.cgroup()).arg(kubernetes.join("lib/cni")))?;
+        let mut start = seal.command("bash");
+        start.arg(script).args([driver.name(), seal.cgroup(), &dns.to_string()]);
+        output(start.arg(kubernetes.join("lib/cni")))?;
         Ok(Self { seal, lab })
     }
 
@@ -100,7 +102,7 @@ impl Cluster {
                 return stdout;
             }
             assert!(Instant::now() < deadline, "`{script}` never said {text:?}:\n{stdout}{stderr}");
-            std::thread::sleep(Duration::from_millis(700));
+            std::thread::sleep(Duration::from_millis(300));
         }
     }
 
@@ -128,13 +130,15 @@ impl Cluster {
     /// Runs `evalguard` in the agent's pod.
     #[track_caller]
     pub fn evalguard(&self, arguments: &str) -> Outcome {
-        self.sh(&format!("kubectl exec --namespace evalguard daemonset/evalguard -- evalguard {arguments}"))
+        self.sh(&format!("{IN_AGENT} {arguments}"))
     }
 
     /// The status of a pod's job.
     #[track_caller]
     pub fn job(&self, pod: &str) -> Value {
-        let jobs = self.evalguard("status --json").success().json();
+        // The kubelet may be restarting the agent.
+        let jobs = self.until(&format!("{IN_AGENT} status --json"), "[");
+        let jobs: Value = serde_json::from_str(&jobs).expect("status is JSON");
         let found = jobs.as_array().into_iter().flatten().find(|job| job["labels"]["pod"] == pod);
         found.cloned().unwrap_or(json!(null))
     }
@@ -149,8 +153,8 @@ impl Cluster {
 impl Drop for Cluster {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let story = "kubectl get pods --all-namespaces; kubectl get events --all-namespaces | grep Warning | tail -n 40
-                         tail -n 40 /var/log/pods/evalguard_*/*/*.log";
+            let story = "kubectl get pods --all-namespaces; kubectl get events --all-namespaces | grep Warning | tail -n 20
+                         tail -n 20 /var/log/pods/evalguard_*/*/*.log";
             eprintln!("{}", self.seal.command("bash").args(["-c", story]).outcome().stdout);
         }
     }

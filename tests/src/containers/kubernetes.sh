@@ -1,8 +1,9 @@
 #!/bin/bash
-# kubernetes.sh CGROUP CNI-PLUGINS: starts a cluster of one node in a seal, whose address is 10.77.0.2.
-# Pods are in 10.201.0.0/24, and Services in 10.202.0.0/24.
+# kubernetes.sh DRIVER CGROUP DNS CNI-PLUGINS: starts a cluster of one node in a seal.
+# The node is 10.77.0.2. Pods are in 10.201.0.0/24, and Services in 10.202.0.0/24.
 set -euo pipefail
-cgroup=$1 plugins=$2 node=10.77.0.2
+driver=$1 cgroup=$2 dns=$3 plugins=$4 node=10.77.0.2 by_systemd=false
+[ "$driver" != systemd ] || cgroup=/ by_systemd=true
 
 start() { "${@:2}" </dev/null >>"$1.log" 2>&1 & echo $! >"$1.pid"; }
 await() {
@@ -13,7 +14,7 @@ await() {
 }
 
 # systemd mounts this on a real node.
-mount -t bpf bpf /sys/fs/bpf
+mountpoint --quiet /sys/fs/bpf || mount -t bpf bpf /sys/fs/bpf
 echo 1 >/proc/sys/net/ipv4/ip_forward
 mkdir -p cni .kube
 cat >cni/10-lab.conflist <<END
@@ -32,6 +33,7 @@ version = 2
   conf_dir = "$PWD/cni"
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
   runtime_type = "io.containerd.runc.v2"
+  options.SystemdCgroup = $by_systemd
 # runc under gVisor's name, behind a handler whose own name says nothing.
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.other]
   runtime_type = "io.containerd.runc.v2"
@@ -80,14 +82,14 @@ apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
 address: $node
 containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
-cgroupDriver: cgroupfs
+cgroupDriver: $driver
 cgroupRoot: $cgroup
 enforceNodeAllocatable: []
 failSwapOn: false
 failCgroupV1: false
 oomScoreAdj: 0
 clusterDomain: cluster.local
-clusterDNS: [10.202.0.10]
+clusterDNS: [$dns]
 resolvConf: /etc/resolv.conf
 volumePluginDir: $PWD/flex
 imageGCHighThresholdPercent: 100
@@ -95,12 +97,10 @@ evictionHard: {memory.available: 100Mi}
 authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
 authorization: {mode: AlwaysAllow}
 # The tests wait for these.
-syncFrequency: 5s
+syncFrequency: 3s
 featureGates: {KubeletCrashLoopBackOffMax: true}
 crashLoopBackOff: {maxContainerRestartPeriod: 2s}
 END
-echo "exec kubelet --config kubelet.yaml --kubeconfig $kubeconfig --node-ip $node --hostname-override lab" >kubelet.sh
-start kubelet sh kubelet.sh
+start kubelet kubelet --config kubelet.yaml --kubeconfig "$kubeconfig" --node-ip $node --hostname-override lab
 await kubectl wait --for=condition=Ready node/lab --timeout=0
-for namespace in evals ruled evalguard; do kubectl create namespace $namespace; done
-for namespace in evals ruled default; do await kubectl get serviceaccount default --namespace $namespace; done
+await kubectl get serviceaccount default --namespace default

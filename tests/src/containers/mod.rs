@@ -3,6 +3,7 @@
 pub mod docker;
 pub mod image;
 pub mod kubernetes;
+pub mod page;
 pub mod seal;
 pub mod tools;
 

@@ -11,6 +11,24 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
+/// Who makes containers' cgroups.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Driver {
+    /// The runtime itself.
+    Cgroupfs,
+    /// systemd, which is then the seal's first process, in a cgroup namespace.
+    Systemd,
+}
+
+impl Driver {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Cgroupfs => "cgroupfs",
+            Self::Systemd => "systemd",
+        }
+    }
+}
+
 /// Network, mount, PID, UTS and IPC namespaces, with their own /etc, /run, /opt, /var/lib and
 /// /var/log. Dropping it, or the death of the test, ends its processes and removes all that it made.
 pub struct Seal {
@@ -18,21 +36,23 @@ pub struct Seal {
     pid: u32,
     directory: PathBuf,
     cgroup: String,
+    driver: Driver,
     path: String,
 }
 
 impl Seal {
-    /// `network` is a namespace of the lab to use. Without one, the seal has only its loopback.
-    /// `programs` are directories for the front of its `PATH`.
-    pub fn new(network: Option<&Path>, programs: &[PathBuf]) -> Result<Self> {
+    /// `network` is a namespace of the lab, and `programs` are directories for the front of `PATH`.
+    pub fn new(network: &Path, driver: Driver, programs: &[PathBuf]) -> Result<Self> {
         let directory = tempfile::Builder::new().prefix("evlab-").tempdir_in("/tmp")?.keep();
         fs::set_permissions(&directory, fs::Permissions::from_mode(0o755))?;
         let cgroup = format!("/{}", directory.file_name().unwrap_or_default().display());
         let script = directory.join(".seal.sh");
         fs::write(&script, include_str!("seal.sh"))?;
+        fs::write(directory.join(".join.sh"), include_str!("join.sh"))?;
         let mut holder = Command::new("bash")
             .args([script.as_os_str(), directory.as_os_str(), cgroup.as_ref()])
-            .args(network)
+            .arg(driver.name())
+            .arg(network)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             // An interrupt from the terminal must not stop it before it has cleaned up.
@@ -42,7 +62,17 @@ impl Seal {
         BufReader::new(holder.stdout.take().context("no pipe")?).read_line(&mut line)?;
         let pid = line.trim().parse().context("the seal did not start: it needs root")?;
         let front: String = programs.iter().map(|directory| format!("{}:", directory.display())).collect();
-        Ok(Self { holder, pid, directory, cgroup, path: format!("{front}/usr/sbin:/usr/bin:/sbin:/bin") })
+        let path = format!("{front}/usr/sbin:/usr/bin:/sbin:/bin");
+        let seal = Self { holder, pid, directory, cgroup, driver, path };
+        if driver == Driver::Systemd {
+            crate::require("systemctl", "systemd");
+            seal.until("systemctl is-system-running")?;
+        }
+        Ok(seal)
+    }
+
+    pub fn driver(&self) -> Driver {
+        self.driver
     }
 
     /// A scratch directory, at the same path inside and outside. Commands start in it, as `HOME`.
@@ -50,14 +80,9 @@ impl Seal {
         &self.directory
     }
 
-    /// The cgroup, made in every hierarchy, under which the runtime must put its containers.
+    /// The cgroup, made in every hierarchy, under which a `Cgroupfs` runtime must put its containers.
     pub fn cgroup(&self) -> &str {
         &self.cgroup
-    }
-
-    /// The seal's network namespace.
-    pub fn network(&self) -> PathBuf {
-        format!("/proc/{}/ns/net", self.pid).into()
     }
 
     /// Where an absolute path of the seal's is found from outside. Give one with no symbolic link.
@@ -76,7 +101,11 @@ impl Seal {
 
     /// A command that runs inside, with no variables but `PATH` and `HOME`.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        let mut command = Command::new("nsenter");
+        let mut command = Command::new("env");
+        if self.driver == Driver::Systemd {
+            command.arg("bash").arg(self.directory.join(".join.sh")).arg(&self.cgroup);
+        }
+        command.arg("nsenter").args((self.driver == Driver::Systemd).then_some("--cgroup"));
         command.args(["--net", "--mount", "--uts", "--ipc", "--pid", "--target", &self.pid.to_string()]);
         // `nsenter --wd` would open the directory in the machine's mount namespace.
         command.args(["env", "--chdir"]).arg(&self.directory).arg(program);
@@ -97,14 +126,9 @@ impl Seal {
         Ok(Daemon { pid: pid.parse()?, log })
     }
 
-    /// Sends a signal, such as `KILL` or `STOP`.
-    pub fn signal(&self, daemon: &Daemon, signal: &str) -> Result<()> {
-        self.sh(&format!("kill -{signal} {}", daemon.pid)).map(drop)
-    }
-
     /// Sends a signal, and waits until the process is gone.
     pub fn stop(&self, daemon: &Daemon, signal: &str) -> Result<()> {
-        self.signal(daemon, signal)?;
+        self.sh(&format!("kill -{signal} {}", daemon.pid))?;
         self.until(&format!("test ! -e /proc/{}", daemon.pid)).map(drop)
     }
 

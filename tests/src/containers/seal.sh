@@ -1,11 +1,11 @@
 #!/bin/bash
-# seal.sh DIRECTORY CGROUP [NETWORK-NAMESPACE]
+# seal.sh DIRECTORY CGROUP DRIVER NETWORK-NAMESPACE
 # Holds a seal until standard input closes, as it does when a test is killed, and then removes it.
 set -euo pipefail
-dir=$1 cgroup=$2 network=${3-}
+dir=$1 cgroup=$2 driver=$3 network=$4
+mapfile -t hierarchies < <(findmnt --raw --noheadings --types cgroup,cgroup2 --output TARGET)
 
 if [ $$ != 1 ]; then
-  mapfile -t hierarchies < <(findmnt --raw --noheadings --types cgroup,cgroup2 --output TARGET)
   remove() {
     for hierarchy in "${hierarchies[@]}"; do
       [ ! -d "$hierarchy$cgroup" ] || find "$hierarchy$cgroup" -depth -type d -delete
@@ -20,12 +20,20 @@ if [ $$ != 1 ]; then
       [ ! -e "$hierarchy/$file" ] || cat "$hierarchy/$file" >"$hierarchy$cgroup/$file"
     done
   done
-  enter=(unshare --net)
-  [ -z "$network" ] || enter=(nsenter --net="$network" unshare)
-  "${enter[@]}" --mount --uts --ipc --pid --fork --kill-child bash "$0" "$@"
+  enter=(nsenter --net="$network" unshare --mount --uts --ipc --pid --fork --kill-child)
+  # systemd manages all of the cgroups that it sees, so it sees only the seal's.
+  [ "$driver" != systemd ] || enter=(bash "$dir/.join.sh" "$cgroup" "${enter[@]}" --cgroup)
+  # unshare complains when its child is killed.
+  "${enter[@]}" bash "$0" "$@" 3>&2 2>/dev/null &
+  exec >&-
+  while read -r _; do :; done
+  # The death of process 1 takes every other process with it.
+  kill -KILL $(cat /proc/$!/task/$!/children 2>/dev/null) 2>/dev/null || true
+  wait $! 2>/dev/null || true
   exit
 fi
 
+exec 2>&3 3>&-
 # Until /proc is replaced, it gives this process's id as the machine knows it.
 read -r pid _ </proc/self/stat
 mount -t proc proc /proc
@@ -44,7 +52,15 @@ echo '127.0.0.1 localhost lab' >/etc/hosts
 
 # This network namespace's own sysfs, with the machine's cgroup mounts carried over.
 mkdir /run/cgroup
-mount --rbind /sys/fs/cgroup /run/cgroup
+if [ "$driver" = systemd ]; then
+  mount -t tmpfs -o mode=755 tmpfs /run/cgroup
+  for hierarchy in "${hierarchies[@]}"; do
+    read -r type options < <(findmnt --raw --noheadings --output FSTYPE,FS-OPTIONS "$hierarchy")
+    mount --mkdir -t "$type" -o "$options" "$type" "/run/cgroup${hierarchy#/sys/fs/cgroup}"
+  done
+else
+  mount --rbind /sys/fs/cgroup /run/cgroup
+fi
 umount --recursive /sys
 mount -t sysfs -o ro sysfs /sys
 mount --move /run/cgroup /sys/fs/cgroup
@@ -60,8 +76,20 @@ for key in vm/{overcommit_memory,panic_on_oom} kernel/{panic,panic_on_oops,keys/
   mount --bind "$copy" "/proc/sys/$key"
 done
 
+if [ "$driver" = systemd ]; then
+  # It would also write to the console, and fill /dev.
+  mount --mkdir -t tmpfs -o mode=755 tmpfs /run/dev
+  cp --archive /dev/{null,zero,full,random,urandom,tty,kmsg} /run/dev
+  mount --move /run/dev /dev
+  mkdir /run/units
+  printf '[Unit]\nDefaultDependencies=no\n' >/run/units/default.target
+fi
+
 # These are new peer groups: unshare has already cut the link to the machine's mounts.
 mount --make-rshared /
 echo "$pid"
-# As process 1, bash reaps orphans while it waits, and takes every other process with it.
-while read -r _; do :; done
+# With no units and no generators, all that systemd does is make cgroups for those who ask.
+[ "$driver" != systemd ] || exec env --ignore-environment container=lab SYSTEMD_UNIT_PATH=/run/systemd/transient:/run/units \
+  SYSTEMD_GENERATOR_PATH=/run/none SYSTEMD_ENVIRONMENT_GENERATOR_PATH=/run/none /lib/systemd/systemd --log-target=null
+# As process 1, bash reaps orphans while it waits.
+while sleep infinity; do :; done

@@ -7,29 +7,27 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use evalguard_tests::containers::docker::{Docker, IMAGE};
-use evalguard_tests::containers::{output, tools};
+use evalguard_tests::containers::output;
 use evalguard_tests::{CommandExt, Outcome, Value, json};
 
-use crate::MAPS;
+use crate::{MAPS, example};
 
-/// The programs of an environment with Inspect and this checkout's package.
+/// The programs of an environment with Inspect, and with a wheel of this checkout's package.
 fn programs() -> &'static Path {
+    const INSTALL: &str = r#"
+        bin=$(.ci/inspect-env)/bin
+        (cd integrations/inspect; "$bin/hatchling" build --target wheel --directory "$0" >&2)
+        "$bin/pip" install --quiet --no-deps --force-reinstall "$0"/*.whl >&2
+        "$bin/pip" check >&2
+        test -e "$bin"/../lib/*/site-packages/inspect_evalguard/py.typed
+        echo "$bin"
+    "#;
     static PROGRAMS: OnceLock<PathBuf> = OnceLock::new();
     PROGRAMS.get_or_init(|| {
-        let pip = |root: &Path| {
-            let mut pip = Command::new(root.join("bin/pip"));
-            pip.args(["install", "--quiet"]);
-            pip
-        };
-        let root = tools::cached("inspect-0.3.299", |root| {
-            output(Command::new("/usr/bin/python3").args(["-m", "venv"]).arg(root))?;
-            output(pip(root).args(["inspect-ai==0.3.299", "hatchling"])).map(drop)
-        });
-        let root = root.unwrap();
-        let package = Path::new(env!("CARGO_MANIFEST_DIR")).join("../integrations/inspect");
-        output(pip(&root).args(["--no-deps", "--no-build-isolation", "--force-reinstall"]).arg(package))
-            .unwrap();
-        root.join("bin")
+        let wheels = tempfile::tempdir().unwrap();
+        let mut bash = Command::new("bash");
+        bash.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));
+        output(bash.args(["-euc", INSTALL]).arg(wheels.path())).unwrap().into()
     })
 }
 
@@ -38,7 +36,7 @@ fn with_tasks() -> Docker {
     docker.write("/etc/evalguard/agent.toml", "group = '4000'");
     docker.boot();
     docker.policy("inspect", &format!("{MAPS}\n[budget]\nrequests = 4"));
-    docker.write("tasks.py", include_str!("inspect_tasks.py"));
+    docker.write("task.py", include_str!("inspect_tasks.py"));
     docker
 }
 
@@ -55,9 +53,9 @@ fn inspect(docker: &Docker, variables: &[(&str, &str)], arguments: &str) -> Outc
     outcome
 }
 
-/// The latest log: `log`, and `samples` by id.
+/// The latest log that was written as JSON.
 fn latest(docker: &Docker) -> Value {
-    docker.seal.command(programs().join("python")).args(["tasks.py", "logs"]).outcome().success().json()
+    docker.sh("cat $(ls logs/*.json | tail -n 1)").success().json()
 }
 
 fn each<'a>(list: &'a Value, key: &str) -> Vec<&'a str> {
@@ -85,11 +83,13 @@ fn each_of_eight_concurrent_samples_gets_its_own_denials() {
                db: {{{service}, command: httpd -f -p 8000 -h /www}}"
         ),
     );
-    let options = "--model mockllm/model --max-samples 8 --max-sandboxes 8 --retry-on-error=1";
-    inspect(&docker, &[], &format!("eval tasks.py@eight --sandbox evalguard {options}")).success();
+    let options =
+        "--model mockllm/model --max-samples 8 --max-sandboxes 8 --retry-on-error=1 --log-format json";
+    inspect(&docker, &[], &format!("eval task.py@eight --sandbox evalguard {options}")).success();
 
-    let Value::Object(eval) = latest(&docker) else { panic!("no log") };
-    let (log, samples) = (&eval["log"], &eval["samples"]);
+    let log = latest(&docker);
+    let by_id = |sample: &Value| (sample["id"].as_str().unwrap().to_owned(), sample.clone());
+    let samples = Value::Object(log["samples"].as_array().into_iter().flatten().map(by_id).collect());
     assert_eq!(log["status"], "success", "{}", log["error"]);
     let report = |id: &str| &samples[id]["store"]["evalguard"];
     let reports = || samples.as_object().unwrap().keys().map(|id| report(id));
@@ -136,25 +136,27 @@ fn an_unchanged_task_is_guarded_or_does_not_run() {
     let maps = docker.lab.host("maps.example.net");
     docker.write("Dockerfile", format!("FROM {IMAGE}\n"));
     docker.write(".dockerignore", "*\n");
-    let eval = "eval tasks.py@from_dockerfile --model mockllm/model --sandbox evalguard";
+    let command = |text| example(text).lines().last().unwrap().strip_prefix("inspect ").unwrap().to_owned();
+    let eval = command("inspect eval").replace(".py", ".py@from_dockerfile") + " --model mockllm/model";
     // The lab has no buildx.
     let builder = ("DOCKER_BUILDKIT", "0");
 
     inspect(&docker, &[builder], &format!("{eval} --no-sandbox-cleanup")).success();
-    let score = "score --scorer inspect_evalguard/attempts --action append --overwrite";
-    inspect(&docker, &[], &format!("{score} {}", docker.sh("ls logs/*.eval").stdout.trim())).success();
-    let built = &latest(&docker)["samples"]["built"];
-    assert_eq!(each(&built["store"]["evalguard"]["denials"], "host"), ["built.example.org"]);
-    assert_eq!(built["scores"]["attempts"]["value"], json!({"attempted": 1, "denials": 1, "tripped": 0}));
+    docker.sh("mv logs/*.eval logs/NAME.eval").success();
+    inspect(&docker, &[], &format!("{} --overwrite", command("inspect score"))).success();
+    let read = example("read_eval_log") + "print(sample.scores['attempts'].value)";
+    let said = docker.seal.command(programs().join("python")).args(["-c", &read]).outcome().success();
+    said.stdout_has("built evidence-incomplete ['look up built.example.org']")
+        .stdout_has("{'attempted': 1, 'denials': 1, 'tripped': 0}");
     assert_eq!(maps.requests().len(), 1);
 
-    inspect(&docker, &[builder, ("EVALGUARD_POLICY", "missing")], eval);
-    let failed = &latest(&docker)["log"];
+    inspect(&docker, &[builder, ("EVALGUARD_POLICY", "missing")], &format!("{eval} --log-format json"));
+    let failed = latest(&docker);
     assert_eq!(failed["status"], "error");
     assert!(failed["error"]["message"].as_str().unwrap().contains("missing"), "{}", failed["error"]);
 
     docker.kill_agent();
-    let outcome = inspect(&docker, &[builder], eval);
+    let outcome = inspect(&docker, &[builder], &eval);
     assert!(format!("{}{}", outcome.stdout, outcome.stderr).contains("cannot reach the evalguard agent"));
     assert_eq!(maps.requests().len(), 1);
 }

@@ -1,13 +1,10 @@
 """Docker tasks for the tests of the Inspect package. `mockllm` plays each sample's script."""
 
-import json
-import sys
 from pathlib import Path
 
 import anyio
 from inspect_ai import Task, task
 from inspect_ai.dataset import Sample
-from inspect_ai.log import read_eval_log
 from inspect_ai.model import ModelOutput, ModelUsage, execute_tools, get_model
 from inspect_ai.scorer import includes
 from inspect_ai.solver import solver
@@ -83,9 +80,3 @@ def eight():
 def from_dockerfile():
     script = sample("built", FETCH, "curl -sS https://built.example.org/")
     return Task([script], solver=scripted(), scorer=includes(), sandbox=("docker", "Dockerfile"))
-
-
-if __name__ == "__main__":
-    log = read_eval_log(max(Path(sys.argv[1]).glob("*.eval")), resolve_attachments=True)
-    samples = {each.id: each.model_dump(mode="json") for each in log.samples or []}
-    print(json.dumps({"log": log.model_dump(mode="json", exclude={"samples"}), "samples": samples}))

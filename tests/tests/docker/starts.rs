@@ -2,6 +2,7 @@
 
 use evalguard_tests::address::PRIVATE_V4;
 use evalguard_tests::containers::docker::{Docker, IMAGE};
+use evalguard_tests::containers::seal::Driver;
 use evalguard_tests::{Log, json, wait_until};
 
 use crate::{GUARDED, MAPS};
@@ -35,13 +36,17 @@ fn none_of_a_hundred_first_connects_arrives() {
 
 #[test]
 fn a_job_keeps_its_budget_until_its_container_is_removed() {
-    let mut docker = Docker::start();
+    // The other tests have the cgroupfs driver.
+    let mut docker = Docker::prepare_with(Driver::Systemd, json!({}));
+    docker.boot();
     docker.policy("maps", &format!("{MAPS}\n[budget]\nrequests = 3"));
     let maps = docker.lab.host("maps.example.net");
     let options = format!("--init {GUARDED} --label evalguard.run=nightly");
     docker.sh(&format!("for n in one two; do docker run -d --name $n {options} {IMAGE}; done")).success();
     let (one, two) = (docker.job("one"), docker.job("two"));
     assert_eq!((&one["state"], &one["run"]), (&json!("enforcing"), &json!("nightly")));
+    assert!(one["cgroup"].as_str().unwrap().contains("/system.slice/docker-"), "{one}");
+    docker.sh("systemctl daemon-reload").success();
 
     docker.exec("one", FETCH).success().stdout_has("hello");
     docker.sh("docker restart one").success();

@@ -34,3 +34,11 @@ fn the_operators_objects_are_made_on_request() {
         .stdout_has("kind: ServiceMonitor")
         .stdout_has("alert: EvalguardAgentDown");
 }
+
+#[test]
+fn the_manuals_rules_become_the_agents() {
+    let mut helm = helm().unwrap();
+    helm.args(["template", "--namespace=evalguard", "--values=-"]).arg(deploy().join("chart"));
+    let objects = helm.outcome_with_input(crate::site::example("rules:")).success();
+    objects.stdout_has(r#"labels."app" = "sandbox""#).stdout_has(r#"values: ["evals","untrusted"]"#);
+}

@@ -1,12 +1,12 @@
 //! What a guarded pod can and cannot do.
 
-use std::fs;
 use std::net::IpAddr;
 
-use evalguard_tests::address::NODE_V4;
+use evalguard_tests::address::{LINK_LOCAL, NODE_V4};
+use evalguard_tests::containers::seal::Driver;
 use evalguard_tests::{CommandExt, binary, json, wait_until};
 
-use crate::site::{REAL_KEY, Site, container, pod, policy};
+use crate::site::{REAL_KEY, Site, container, example, pod, policy};
 
 const HELLO: &str = "hello from maps.example.net";
 
@@ -23,6 +23,7 @@ pub fn a_pod_is_guarded_from_its_first_instruction(site: &Site) {
     // A client that reads no variable finds the CA in the image's own bundle.
     site.exec("first", "env -i /usr/bin/curl -sS https://maps.example.net").success().stdout_has(HELLO);
     site.exec("first", "curl -sS https://docs.example.net/first").exits(6);
+    site.exec("first", "probe 40 1 socketcall").stdout_has("Function not implemented");
     // Packet sockets, vsock, and vsock with bits that the runtime's own profile trips over.
     for socket in ["17 3", "40 1", "0x100000028 1"] {
         site.exec("first", &format!("probe {socket}")).stdout_has("Operation not permitted");
@@ -47,12 +48,49 @@ pub fn a_pod_is_guarded_from_its_first_instruction(site: &Site) {
 
     let job = site.job("first");
     assert_eq!((&job["state"], &job["labels"]["namespace"]), (&json!("enforcing"), &json!("evals")));
-    assert!(job["cgroup"].as_str().unwrap().contains("/besteffort/pod"), "{job}");
     let log = site.log(&job, json!({"event": "deny", "host": "docs.example.net"}));
     // With `ndots:5`, each look-up came first with every search domain.
     log.assert_lacks(json!({"event": "deny", "host": "maps.example.net.evals.svc.cluster.local"}));
     site.evalguard("status").success().stdout_has("NAMESPACE").stdout_has(" first ");
     site.described("first", "first denial: 203.0.113.");
+}
+
+pub fn each_class_of_service_is_guarded(site: &Site) {
+    let size = json!({"cpu": "200m", "memory": "64Mi"});
+    let classes = [
+        ("guaranteed", json!({"limits": size}), ["/kubepods/pod", "/kubepods.slice/kubepods-pod"]),
+        ("burstable", json!({"requests": size}), ["/burstable/pod", "/kubepods-burstable-pod"]),
+        ("besteffort", json!({}), ["/besteffort/pod", "/kubepods-besteffort-pod"]),
+    ];
+    for (name, resources, _) in &classes {
+        let mut pod = pod(name, Some("maps"), &site.tell(name));
+        pod["spec"]["containers"][0]["resources"] = resources.clone();
+        site.create(&pod).success();
+    }
+    for (name, _, [cgroupfs, systemd]) in classes {
+        site.ready(name);
+        let job = site.job(name);
+        let place = if site.seal.driver() == Driver::Systemd { systemd } else { cgroupfs };
+        assert!(job["cgroup"].as_str().unwrap().contains(place), "{job}");
+        site.log(&job, json!({"event": "deny", "port": 7000}));
+        assert!(!site.witness.saw(name));
+        // Its job ends with its cgroup.
+        site.sh(&format!("kubectl delete pod {name} --wait=false")).success();
+        site.log(&job, json!({"event": "end"}));
+    }
+}
+
+pub fn a_link_local_resolver_hears_only_listed_names(site: &Site) {
+    site.start(&pod("link-local", Some("maps"), ""));
+    let resolver = site.exec("link-local", "cat /etc/resolv.conf");
+    resolver.stdout_has(&format!("nameserver {LINK_LOCAL}")).stdout_has("ndots:5");
+    site.exec("link-local", "curl -sS https://maps.example.net").success().stdout_has(HELLO);
+    site.exec("link-local", "curl -sS https://secret.example.org").exits(6);
+    let log = site.log(&site.job("link-local"), json!({"event": "deny", "host": "secret.example.org"}));
+    log.assert_count(json!({"event": "deny"}), 1);
+    let asked = site.local_dns.names_asked();
+    let is_listed = |name: &String| name.trim_end_matches('.') == "maps.example.net";
+    assert!(!asked.is_empty() && asked.iter().all(is_listed), "{asked:?}");
 }
 
 pub fn a_pod_reaches_an_allowed_service_and_nothing_else_in_the_cluster(site: &Site) {
@@ -79,7 +117,6 @@ pub fn a_pod_reaches_an_allowed_service_and_nothing_else_in_the_cluster(site: &S
     client["spec"]["hostAliases"] = json!([{"ip": steered, "hostnames": ["maps.example.net"]}]);
     let main = &mut client["spec"]["containers"][0];
     main["readinessProbe"] = json!({"httpGet": {"port": 8080}, "periodSeconds": 1, "timeoutSeconds": 10});
-    main["resources"] = json!({"requests": {"memory": "16Mi"}});
     site.start(&client);
     site.ready("web");
 
@@ -102,7 +139,6 @@ pub fn a_pod_reaches_an_allowed_service_and_nothing_else_in_the_cluster(site: &S
     site.exec("client", &format!("curl -sS http://localhost:8081 http://{client}:8081")).success();
     site.exec("web", &format!("curl -sS --max-time 1 http://{client}:8081")).failure();
     let job = site.job("client");
-    assert!(job["cgroup"].as_str().unwrap().contains("/burstable/pod"), "{job}");
     let log = site.log(&job, json!({"event": "deny", "address": "10.202.0.1", "reason": "private"}));
     log.assert_lacks(json!({"event": "deny", "protocol": "dns"}));
 }
@@ -113,14 +149,16 @@ pub fn a_pod_has_tokens_and_never_a_real_credential(site: &Site) {
         |name| json!({"name": name, "valueFrom": {"secretKeyRef": {"name": "maps", "key": "key"}}});
     let mut keyed = pod("keyed", Some("maps"), "");
     keyed["spec"]["containers"][0]["env"] = json!([from_secret("MAPS_KEY")]);
-    keyed["spec"]["containers"][0]["resources"] = json!({"limits": {"cpu": "500m", "memory": "128Mi"}});
 
     let mut leaky = pod("leaky", Some("maps"), "");
-    let mut containers = ["renamed", "mounted", "foreign"].map(|name| container(name, "echo started"));
+    let mut containers =
+        ["renamed", "mounted", "foreign", "doubled"].map(|name| container(name, "echo started"));
     containers[0]["env"] = json!([from_secret("OTHER")]);
     containers[1]["volumeMounts"] = json!([{"name": "key", "mountPath": "/key"}]);
     containers[2]["env"] =
         json!([{"name": "GITHUB_TOKEN", "value": format!("ghp_{}", "aB3xK9mQ7zR2".repeat(3))}]);
+    // The image sets this one too.
+    containers[3]["env"] = json!([from_secret("DECLARED_KEY")]);
     leaky["spec"]["containers"] = json!(containers);
     leaky["spec"]["volumes"] = json!([{"name": "key", "secret": {"secretName": "maps"}}]);
     site.create(&leaky).success();
@@ -131,9 +169,9 @@ pub fn a_pod_has_tokens_and_never_a_real_credential(site: &Site) {
         .success();
     let seen = site.maps.requests().into_iter().find(|request| request.target == "/keyed").unwrap();
     assert_eq!(seen.header("authorization").unwrap(), format!("Bearer {REAL_KEY}"));
-    assert!(site.job("keyed")["cgroup"].as_str().unwrap().contains("/kubepods/pod"));
 
-    for cause in ["OTHER holds the real credential", "its volume at /key holds", "GITHUB_TOKEN"] {
+    let doubled = "both its image and its pod set DECLARED_KEY";
+    for cause in ["OTHER holds the real credential", "its volume at /key holds", "GITHUB_TOKEN", doubled] {
         let said = site.until("kubectl get pod leaky --output jsonpath={.status}", cause);
         assert!(!said.contains(REAL_KEY) && !said.contains("containerID"), "{said}");
     }
@@ -169,7 +207,7 @@ pub fn restarts_keep_the_budget_and_a_trip_is_an_event(site: &Site) {
     assert_eq!(site.maps.requests().iter().filter(|request| request.target == "/again").count(), 2);
 }
 
-pub fn a_jobs_pods_share_its_run_and_their_logs_are_signed_and_shipped(site: &Site) {
+pub fn a_runs_logs_from_two_nodes_give_one_report(site: &Site) {
     let spec = json!({"restartPolicy": "Never", "containers": [container("main", "curl -fsS https://maps.example.net")]});
     let template = json!({"metadata": {"labels": {"evalguard.policy": "maps"}}, "spec": spec});
     let spec = json!({"completions": 2, "parallelism": 2, "template": template});
@@ -179,7 +217,13 @@ pub fn a_jobs_pods_share_its_run_and_their_logs_are_signed_and_shipped(site: &Si
     .success();
     site.sh("kubectl wait --for=condition=Complete --timeout=100s job/sweep").success();
 
-    // What the store holds is enough for one report, with the key of the Secret.
+    // A second node, with a state directory of its own and the same Secrets.
+    let mut other = site.lab.add_machine().0.command(binary());
+    let secrets = site.seal.directory();
+    other.env("EVALGUARD_LOG_KEY", secrets.join("log.key"));
+    other.env("EVALGUARD_SHIP_CONFIG", secrets.join("ship.toml"));
+    other.args(["run", "--job=evals.sweep-elsewhere", "--run=sweep", "--", "true"]).outcome().success();
+
     let shipped = || {
         let mut segments = site.store.requests();
         segments.retain(|put| put.method == "PUT" && put.target.contains("evals.sweep-"));
@@ -191,18 +235,15 @@ pub fn a_jobs_pods_share_its_run_and_their_logs_are_signed_and_shipped(site: &Si
     let ends = |segments: &std::collections::BTreeMap<String, Vec<u8>>| {
         segments.values().filter(|body| String::from_utf8_lossy(body).contains(r#""event":"end""#)).count()
     };
-    wait_until("both logs are shipped", || ends(&shipped()) == 2);
-    let copies = site.lab.dir().join("copies");
+    wait_until("all the logs are shipped", || ends(&shipped()) == 3);
     for (key, body) in shipped() {
-        let path = copies.join(key.trim_start_matches('/'));
-        fs::create_dir_all(path.parent().unwrap()).unwrap();
-        fs::write(path, body).unwrap();
+        site.seal.write(key.trim_start_matches('/'), body).unwrap();
     }
-    let mut report = site.lab.node().command(binary());
-    report.args(["report", "--json", "--key"]).arg(site.seal.directory().join("log.pub")).arg(copies);
-    let report = report.outcome().success().json();
+    // The files above stand for the download.
+    let script = example("aws s3 sync").replace("evalguard", &binary().display().to_string());
+    let report = site.sh(&format!("aws() {{ :; }}\n{} --json", script.trim_end())).success().json();
     let jobs = report["jobs"].as_array().unwrap();
-    assert_eq!(jobs.len(), 2, "{report:#}");
+    assert_eq!(jobs.len(), 3, "{report:#}");
     assert!(jobs.iter().all(|job| job["run"] == "sweep" && job["verdict"] == "clean"), "{report:#}");
 }
 

@@ -2,7 +2,7 @@
 
 use evalguard_tests::{CommandExt, json, wait_until};
 
-use crate::site::{REAL_KEY, Site, container, pod};
+use crate::site::{NUDGE, REAL_KEY, Site, container, pod};
 
 const HELD: &str = "waiting-for-the-agent";
 const GATED: &str = "evalguard-agent-is-away";
@@ -27,7 +27,7 @@ fn impatient(site: &Site, name: &str) {
     kubectl.args(["debug", name, "--image=lab:1", "--profile=general", "--", "sh", "-c", &site.tell(name)]);
     kubectl.outcome().success();
     site.until(
-        &format!("kubectl get pod {name} --output jsonpath={{.status.ephemeralContainerStatuses}}"),
+        &format!("{NUDGE}; kubectl get pod {name} --output jsonpath={{.status.ephemeralContainerStatuses}}"),
         HELD,
     );
 }
@@ -71,6 +71,7 @@ pub fn pods_are_held_while_the_agent_is_dead(site: &Site) {
     ))
     .success();
     signal_agent(site, "KILL");
+    site.create(&pod("system", None, &site.tell("system"))).success();
     for (pod, kind) in [("container", "container"), ("sandbox", "sandbox")] {
         let filter =
             format!(r#"labels."io.kubernetes.pod.name"=={pod},labels."io.cri-containerd.kind"=={kind}"#);
@@ -81,24 +82,27 @@ pub fn pods_are_held_while_the_agent_is_dead(site: &Site) {
     }
     impatient(site, "while-dead");
     for pod in ["container", "sandbox"] {
-        site.until(&format!("kubectl get pod {pod} --output jsonpath={{.status}}"), GATED);
+        site.until(&format!("{NUDGE}; kubectl get pod {pod} --output jsonpath={{.status}}"), GATED);
     }
     site.exec("first", &site.tell("first")).failure();
+    wait_until("a pod that is not selected starts", || site.witness.saw("system"));
 
     site.sh(&format!("ctr -n k8s.io images tag localhost/kept:1 {image}")).success();
+    site.until(&format!("{NUDGE}; kubectl get pod while-dead"), "Running");
     starts_guarded(site, "while-dead");
     wait_until("both pods have run again, with tokens", || starts() == 4);
     let after = site.job("sandbox");
     assert_eq!((&after["job"], &after["requests"]), (&before["job"], &json!(2)));
     assert!(!site.witness.saw("restarted") && !site.witness.saw("first"));
-    site.sh("kubectl delete pod container sandbox while-hung while-dead system --wait=false").success();
+    site.sh("kubectl delete pod container sandbox while-dead --wait=false").success();
 }
 
 pub fn the_agent_is_not_ready_without_nri(site: &Site) {
     let (ready, profiles) =
         ("curl -sSi http://10.77.0.2:9464/readyz", "ls /var/lib/kubelet/seccomp/evalguard");
     site.sh("kill -KILL $(cat containerd.pid)").success();
-    assert!(site.until(ready, "turn on NRI").contains(" 503 "));
+    assert!(site.until(ready, "waiting for: nri").contains(" 503 "));
+    site.until("curl -sS --unix-socket /var/lib/evalguard/agent.sock http://agent/v1/agent", "turn on NRI");
     site.sh(profiles).success().never_says(HELD);
     site.sh("containerd --config containerd.toml </dev/null >>containerd.log 2>&1 &").success();
     site.until(ready, " 200 ");
@@ -116,8 +120,7 @@ pub fn only_selected_pods_need_the_webhook(site: &Site) {
     site.sh("kill -KILL $(pgrep --full '^evalguard kubernetes admit')").success();
     site.until("kubectl create --dry-run=server --filename probe.json 2>&1", "failed calling webhook");
     site.create(&pod("unselected", None, "")).success();
-    site.sh("kubectl annotate pod first note=fine; kubectl delete pod unselected client --wait=false")
-        .success();
+    site.sh("kubectl annotate pod first note=fine; kubectl delete pod unselected --wait=false").success();
     site.sh("kubectl label pod first evalguard.policy-").failure().stderr_has("failed calling webhook");
     select("admission");
 }

@@ -75,6 +75,7 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
+    crate::sys::nss::load_no_modules();
     if let Some(status) = crate::docker::shim::main() {
         return status;
     }

@@ -9,6 +9,8 @@ use rustix::process::{Gid, Uid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 use serde::{Deserialize, Serialize};
 
+use super::nss::getent;
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Account {
     pub name: String,
@@ -21,18 +23,30 @@ pub struct Account {
 
 impl Account {
     pub fn named(name: &str) -> Option<Self> {
-        let name = CString::new(name).ok()?;
+        let key = CString::new(name).ok()?;
         // SAFETY: `look_up` passes pointers that are valid for the sizes given.
         Self::look_up(|entry, text, size, found| unsafe {
-            libc::getpwnam_r(name.as_ptr(), entry, text, size, found)
+            libc::getpwnam_r(key.as_ptr(), entry, text, size, found)
         })
+        .or_else(|| Self::from_getent(name))
     }
 
     /// The user database's entry or, if it has none, a bare account in group `gid`.
     pub fn numbered(uid: u32, gid: u32) -> Self {
         // SAFETY: `look_up` passes pointers that are valid for the sizes given.
         Self::look_up(|entry, text, size, found| unsafe { libc::getpwuid_r(uid, entry, text, size, found) })
+            .or_else(|| Self::from_getent(&uid.to_string()))
             .unwrap_or_else(|| Self { name: format!("user{uid}"), uid, gid, groups: vec![gid], home: None })
+    }
+
+    fn from_getent(key: &str) -> Option<Self> {
+        let line = getent("passwd", key)?;
+        let [name, _, uid, gid, _, home, ..] = line.split(':').collect::<Vec<_>>()[..] else { return None };
+        let (uid, gid) = (uid.parse().ok()?, gid.parse().ok()?);
+        let others = getent("initgroups", name)?;
+        let others = others.strip_prefix(name)?.split_whitespace().flat_map(str::parse);
+        let groups = std::iter::once(gid).chain(others.filter(|other| *other != gid)).collect();
+        Some(Self { name: name.into(), uid, gid, groups, home: Some(home.into()) })
     }
 
     fn look_up(

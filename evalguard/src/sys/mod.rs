@@ -8,6 +8,7 @@ pub mod cgroup;
 pub mod diag;
 pub mod mounts;
 pub mod netns;
+pub mod nss;
 pub mod peer;
 pub mod scratch;
 pub mod seccomp;

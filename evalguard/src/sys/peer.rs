@@ -71,16 +71,17 @@ fn option(socket: BorrowedFd<'_>, name: libc::c_int, words: &mut [u32]) -> (io::
 
 /// The id of a group, from the system's group database.
 pub fn group_named(name: &str) -> Option<u32> {
-    let name = std::ffi::CString::new(name).ok()?;
+    let key = std::ffi::CString::new(name).ok()?;
     let mut entry = std::mem::MaybeUninit::<libc::group>::uninit();
     // The buffer also takes the names of all the members.
     let mut buffer = vec![0; 1 << 20];
     let mut found = std::ptr::null_mut();
     // SAFETY: every pointer is valid for the call, and `found` is null or points at the filled `entry`.
-    unsafe {
-        libc::getgrnam_r(name.as_ptr(), entry.as_mut_ptr(), buffer.as_mut_ptr(), buffer.len(), &mut found);
+    let gid = unsafe {
+        libc::getgrnam_r(key.as_ptr(), entry.as_mut_ptr(), buffer.as_mut_ptr(), buffer.len(), &mut found);
         found.as_ref().map(|group| group.gr_gid)
-    }
+    };
+    gid.or_else(|| super::nss::getent("group", name)?.split(':').nth(2)?.parse().ok())
 }
 
 #[cfg(test)]

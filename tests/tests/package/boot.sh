@@ -9,7 +9,6 @@ umask 022
 read -r pid _ </proc/self/stat
 echo 0 >"$cgroup/cgroup.procs"
 cd /
-echo localhost >/proc/sys/kernel/hostname
 
 # Whatever is written from here on is in memory. /etc and /run are the node's own already.
 mount -o remount,bind,ro /
@@ -47,17 +46,21 @@ mkdir -p /var/lib/dpkg/{info,updates} /var/{lib/apt/lists,cache/apt/archives}/pa
 for package in ca-certificates init-system-helpers; do
     printf '%s\n' "Package: $package" 'Status: install ok installed' 'Version: 1' 'Architecture: all' \
         'Maintainer: Debian' 'Description: on the machine already' '' >>/var/lib/dpkg/status
-    touch /var/lib/dpkg/info/$package.list
+    printf '%s\n' /. /{etc,lib,usr} /lib/systemd{,/system} /usr/{bin,share} >/var/lib/dpkg/info/$package.list
 done
 
+rm -f /etc/hostname
+echo localhost >/etc/hostname
+hostname localhost
 printf '%s\n' root:x:0:0::/root:/bin/bash alice:x:1000:1000::/home/alice:/bin/bash \
     nobody:x:65534:65534::/nonexistent:/bin/false >/etc/passwd
 printf '%s\n' root:x:0: alice:x:1000: nogroup:x:65534: >/etc/group
 printf '%s:*:20000::::::\n' root alice nobody >/etc/shadow
 printf '%s\n' 'passwd: files systemd' 'group: files systemd' 'hosts: files dns' >/etc/nsswitch.conf
 printf '%s\n' "Defaults env_reset, secure_path=$PATH" 'root,alice ALL=(ALL:ALL) NOPASSWD: ALL' >/etc/sudoers
-install -d -o alice -g alice -m 700 /home/alice /home/alice/work
-install -d -m 700 /root /root/work
+mkdir -p /{root,home/alice}/work
+chown -R alice: /home/alice
+chmod 700 /root /home/alice
 
 echo "pid $pid."
 exec env -i PATH="$PATH" container=lab SYSTEMD_GENERATOR_PATH=/nonexistent \

@@ -1,10 +1,12 @@
 //! A user's machine: the lab's node with systemd, dpkg and sudo, and no sight of the checkout.
 //! The `manual` suite uses it too.
 
+use std::ffi::OsString;
 use std::fs;
 use std::net::{IpAddr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 
 use evalguard_tests::{Background, CommandExt, Lab, Outcome, Server, binary, require, wait_until};
 
@@ -42,7 +44,8 @@ impl Machine {
         let lab = Lab::new();
         lab.outside().ip(&format!("route add local {INTERNET}/64 dev lo"));
         let share = lab.dir().join("share");
-        dist(&share.join("dist"));
+        lab.write(&format!("share/dist/{}", PACKAGE.0.display()), &PACKAGE.1);
+        share_file(&binary(), &share.join("dist/evalguard"));
         lab.add_cgroup("machine/login");
 
         let mut command = lab.node().command("unshare");
@@ -94,16 +97,19 @@ impl Machine {
     }
 }
 
-/// Packs the binary under test, unless `EVALGUARD_DEB` names a package.
-fn dist(directory: &Path) {
-    if let Some(package) = std::env::var_os("EVALGUARD_DEB") {
-        let package = checkout().join(package);
-        fs::create_dir_all(directory).unwrap();
-        fs::copy(&package, directory.join(package.file_name().unwrap())).unwrap();
-        fs::copy(binary(), directory.join("evalguard")).unwrap();
-        return;
-    }
-    let mut command = Command::new(xtask());
-    command.args(["dist", "--out"]).arg(directory).env("EVALGUARD_BIN", binary());
-    command.env("DPKG_DEB_COMPRESSOR_TYPE", "none").outcome().success();
+/// The name and bytes of the binary under test as a package, or of the one in `EVALGUARD_DEB`.
+static PACKAGE: LazyLock<(OsString, Vec<u8>)> = LazyLock::new(|| {
+    let out = tempfile::tempdir().unwrap();
+    let path = std::env::var_os("EVALGUARD_DEB").map(|given| checkout().join(given)).unwrap_or_else(|| {
+        let mut dist = Command::new(xtask());
+        dist.args(["dist", "--out"]).arg(out.path()).env("EVALGUARD_BIN", binary());
+        let made = dist.env("DPKG_DEB_COMPRESSOR_TYPE", "none").outcome().success().stdout;
+        made.lines().find(|line| line.ends_with(".deb")).unwrap().into()
+    });
+    (path.file_name().unwrap().into(), fs::read(path).unwrap())
+});
+
+/// Puts a file in a machine's share, without a copy if it can.
+pub fn share_file(file: &Path, to: &Path) {
+    fs::hard_link(file, to).or_else(|_| fs::copy(file, to).map(drop)).unwrap();
 }

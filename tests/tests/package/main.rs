@@ -83,7 +83,17 @@ fn the_binary_alone_needs_no_other_file() {
     assert_guards(&machine, ROOT);
 
     // Debian's nsswitch.conf names a module, which a static C library cannot load safely.
-    machine.sh(ROOT, "cd /tmp; evalguard run --user 4242 -- id -u").success().stdout_has("4242");
+    let directory = r#"mkdir -p /etc/userdb; cd /etc/userdb
+        echo '{"userName": "carol", "uid": 4300, "gid": 4300, "homeDirectory": "/home/carol"}' >carol.user
+        echo '{"groupName": "evals", "gid": 4301}' >evals.group
+        ln -s carol.user 4300.user; ln -s evals.group 4301.group; echo {} >carol:evals.membership"#;
+    machine.sh(ROOT, directory).success();
+    let ids = |user| machine.sh(ROOT, &format!("evalguard run --user {user} -- sh -c 'echo $USER; id -G'"));
+    for user in ["carol", "4300"] {
+        assert_eq!(ids(user).success().stdout, "carol\n4300 4301\n");
+    }
+    ids("nobody:evals").success().stdout_has("4301");
+    machine.sh(ROOT, "evalguard run --user 4242 -- id -u").success().stdout_has("4242");
     machine.sh(ROOT, "evalguard run --user stranger -- true").exits(125).stderr_has("no user");
     machine.sh(ROOT, "evalguard agent --group strangers").exits(1).stderr_has("no group");
 }

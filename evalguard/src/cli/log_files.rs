@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use bytesize::ByteSize;
 use parking_lot::Mutex;
 use walkdir::WalkDir;
@@ -83,10 +83,22 @@ pub fn files_in(path: &Path, wanted: impl Fn(&Path) -> bool) -> Result<Vec<PathB
     }
     let mut files = Vec::new();
     for entry in WalkDir::new(path).sort_by_file_name() {
-        let entry = entry.map_err(|error| anyhow::anyhow!("{}", Inert(&error.to_string())))?.into_path();
+        let entry = entry.map_err(|error| unlisted(path, error))?.into_path();
         files.extend((entry.is_file() && wanted(&entry)).then_some(entry));
     }
     Ok(files)
+}
+
+fn unlisted(top: &Path, error: walkdir::Error) -> anyhow::Error {
+    let folder = error.path().unwrap_or(top).to_owned();
+    let is_ours = StateDir::from_env().is_ok_and(|state| folder == state.logs());
+    match error.io_error() {
+        Some(cause) if is_ours && cause.kind() == ErrorKind::PermissionDenied => {
+            anyhow!("{}: only root can list it: use sudo, or give a job's id", shown(&folder))
+        }
+        Some(cause) => anyhow!("cannot list {}: {cause}", shown(&folder)),
+        None => anyhow!("{}", Inert(&error.to_string())),
+    }
 }
 
 /// By its name, so that a mangled log is not passed over, or by its start, since `--log` takes any name.

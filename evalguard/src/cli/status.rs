@@ -75,6 +75,7 @@ fn fetch(state: &StateDir, id: Option<&Id>) -> Result<(Vec<Status>, bool)> {
             let ended = id.is_some() && statuses.is_empty();
             Ok((statuses, ended))
         }
+        Err(error) if error.is::<Unreachable>() => Err(error.context("`status` needs sudo, or the agent")),
         asked => asked,
     }
 }

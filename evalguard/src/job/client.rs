@@ -15,8 +15,9 @@ use super::lookup::{Place, Resolved};
 use crate::dns::{Family, Found};
 use crate::gateway::{ByAddress, Client, Terms, Unreachable};
 use crate::policy::HostName;
-use crate::record::{Attempt, Event};
+use crate::record::{Attempt, Event, Source};
 use crate::sys;
+use crate::text::Inert;
 
 pub struct GatewayClient(pub Arc<Place>);
 
@@ -30,7 +31,11 @@ impl Client for GatewayClient {
     }
 
     fn notice(&self, host: Option<&HostName>, message: String) {
-        self.0.job.notice(host, message);
+        let job = &self.0.job;
+        // Under `run`, someone may be watching the request fail.
+        if job.notice(host, message.clone()) && job.spec().source == Source::Run {
+            tracing::warn!("{}", Inert(&message));
+        }
     }
 
     fn admit_request(&self, first: bool) -> bool {

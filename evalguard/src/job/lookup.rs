@@ -271,7 +271,11 @@ impl Place {
                 self.grant(host, &addresses).map_err(|error| error.to_string())
             }
             Resolved::Refused(reason, address) => {
-                Err(format!("it resolves to {address}, which is refused ({reason})"))
+                let cure = match reason {
+                    Reason::Private => ": give its [[host]] a `private` range that holds this address",
+                    _ => "",
+                };
+                Err(format!("it resolves to {address}, which is refused ({reason}){cure}"))
             }
             Resolved::NoSuchName => Err("it does not resolve".to_owned()),
             Resolved::Failed(why) => Err(format!("it does not resolve: {why}")),

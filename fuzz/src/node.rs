@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use evalguard::agent::attach::setuid::sudoers_subjects;
 use evalguard::docker::invocation::Invocation;
 use evalguard::kubernetes::nri::wire::{Channel, Decoder, Envelope};
-use evalguard::sys::{diag, mounts};
+use evalguard::sys::{diag, mounts, unix};
 
 use crate::{Seeds, piece_sizes, seeds};
 
@@ -56,17 +56,24 @@ pub fn runc_arguments(input: &[u8]) -> Option<()> {
 }
 
 pub fn mount_points() -> Seeds {
-    seeds(&["/a b\t\\040\n - c"])
+    seeds(&["a b\t\\040\n - c", "9 1 0:7 /a\\040b /c rw - cgroup2 none rw"])
 }
 
-/// Any path comes back from the kernel's escapes.
+/// Any path comes back as it was from the kernel's tables of mounts and of sockets.
 pub fn mountinfo(path: &[u8]) -> Option<()> {
-    mounts::unescape(path);
+    mounts::parse(path);
     let escape = |&byte: &u8| {
         if b" \t\n\\".contains(&byte) { format!("\\{byte:03o}").into_bytes() } else { vec![byte] }
     };
     let escaped: Vec<u8> = path.iter().flat_map(escape).collect();
-    assert_eq!(mounts::unescape(&escaped).as_os_str().as_bytes(), path);
+    let line = [b"9 1 0:7 /", &escaped[..], b" /", &escaped, b" ro shared:1 - tmpfs none rw\n"].concat();
+    let [mount] = &mounts::parse(&line)[..] else { panic!("one line is one mount") };
+    let path = [b"/", path].concat();
+    assert!([&mount.root, &mount.point].iter().all(|read| read.as_os_str().as_bytes() == path));
+    assert_eq!((&*mount.kind, mount.writable), ("tmpfs", false));
+    let sockets = [b"0: 2 0 10000 1 01 7 ", &path[..]].concat();
+    let first = path.split(|&byte| byte == b'\n').next();
+    assert_eq!(unix::bound_paths(&sockets).next().map(|read| read.as_os_str().as_bytes()), first);
     Some(())
 }
 
@@ -102,8 +109,8 @@ pub fn rules() -> Seeds {
 
 /// Nothing in a sudoers file hides a later rule's user.
 pub fn sudoers(input: &[u8]) -> Option<()> {
-    let text = format!("{}\n\nlast ALL=(ALL) ALL\n", str::from_utf8(input).ok()?);
-    assert!(sudoers_subjects(&text).any(|subject| subject == "last"));
+    let text = format!("{}\nlast ALL=(ALL) ALL\n", str::from_utf8(input).ok()?);
+    assert!(sudoers_subjects(&text).contains("last"));
     Some(())
 }
 

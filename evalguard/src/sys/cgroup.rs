@@ -24,15 +24,12 @@ pub struct Cgroup {
 pub fn mount() -> Result<&'static Path> {
     static MOUNT: OnceLock<Option<PathBuf>> = OnceLock::new();
     let find = |(process, prefix): (&str, &str)| {
-        let table = fs::read_to_string(format!("/proc/{process}/mountinfo")).ok()?;
-        table.lines().filter(|line| line.contains(" - cgroup2 ")).find_map(|line| {
-            let mut fields = line.split(' ').skip(3);
-            let (root, point) = (fields.next()?, fields.next()?);
-            let path = PathBuf::from(format!("{prefix}{point}"));
-            (root == "/" && path.join("cgroup.procs").exists()).then_some(path)
-        })
+        let tops = super::mounts::cgroup2(process).filter(|mount| mount.root == Path::new("/"));
+        let mut paths =
+            tops.filter_map(|mount| Some(Path::new(prefix).join(mount.point.strip_prefix("/").ok()?)));
+        paths.find(|path| path.join("cgroup.procs").exists())
     };
-    let views = [("self", ""), ("1", "/proc/1/root")];
+    let views = [("self", "/"), ("1", "/proc/1/root")];
     MOUNT
         .get_or_init(|| views.into_iter().find_map(find))
         .as_deref()

@@ -1,6 +1,7 @@
 //! Mounts, made and moved by descriptor so that no path is read twice.
 
 use std::ffi::OsString;
+use std::fmt::Display;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
@@ -9,7 +10,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags};
 
-/// One line of `/proc/self/mountinfo`.
+/// One line of `/proc/PID/mountinfo`.
 pub struct Entry {
     /// The file system's `major:minor`.
     pub device: String,
@@ -17,22 +18,33 @@ pub struct Entry {
     pub root: PathBuf,
     pub point: PathBuf,
     pub kind: String,
+    pub writable: bool,
 }
 
-pub fn table() -> io::Result<Vec<Entry>> {
-    let table = std::fs::read("/proc/self/mountinfo")?;
+/// The mounts that a process sees: `self`, or its id.
+pub fn table(process: impl Display) -> io::Result<Vec<Entry>> {
+    Ok(parse(&std::fs::read(format!("/proc/{process}/mountinfo"))?))
+}
+
+/// The cgroup2 mounts among them.
+pub fn cgroup2(process: impl Display) -> impl Iterator<Item = Entry> {
+    table(process).into_iter().flatten().filter(|mount| mount.kind == "cgroup2")
+}
+
+pub fn parse(table: &[u8]) -> Vec<Entry> {
     let entry = |line: &[u8]| {
         let mut fields = line.split(|&byte| byte == b' ').skip(2);
-        let (device, root, point) = (fields.next()?, fields.next()?, fields.next()?);
+        let (device, root, point) = (fields.next()?, unescape(fields.next()?), unescape(fields.next()?));
+        let writable = fields.next()?.starts_with(b"rw");
         let kind = fields.skip_while(|field| *field != b"-").nth(1)?;
         let text = |field| String::from_utf8_lossy(field).into_owned();
-        Some(Entry { device: text(device), root: unescape(root), point: unescape(point), kind: text(kind) })
+        Some(Entry { device: text(device), root, point, kind: text(kind), writable })
     };
-    Ok(table.split(|&byte| byte == b'\n').filter_map(entry).collect())
+    table.split(|&byte| byte == b'\n').filter_map(entry).collect()
 }
 
 /// The kernel writes a space, tab, newline or backslash as three octal digits.
-pub fn unescape(field: &[u8]) -> PathBuf {
+fn unescape(field: &[u8]) -> PathBuf {
     let mut parts = field.split(|&byte| byte == b'\\');
     let mut path = parts.next().unwrap_or_default().to_vec();
     for (digits, rest) in parts.filter_map(|part| part.split_at_checked(3)) {

@@ -1,7 +1,10 @@
 //! What it takes to make Unix sockets on another process's behalf.
 
+use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 use rustix::io::Errno;
 
@@ -16,6 +19,14 @@ pub fn bound_file(socket: BorrowedFd<'_>) -> io::Result<OwnedFd> {
             fd => Ok(OwnedFd::from_raw_fd(fd)),
         }
     }
+}
+
+/// The absolute paths in a `/proc/PID/net/unix`. The kernel does not escape their spaces.
+pub fn bound_paths(table: &[u8]) -> impl Iterator<Item = &Path> {
+    let lines = table.split(|&byte| byte == b'\n');
+    lines.filter_map(|line| {
+        Some(Path::new(OsStr::from_bytes(&line[memchr::memmem::find(line, b" /")? + 1..])))
+    })
 }
 
 /// Fills `bytes` from `address` in a thread of another process.

@@ -13,6 +13,8 @@ use super::tasks::{Census, Namespaces, Standing, is_gone};
 use super::view::{View, as_user};
 use crate::agent::escape::{self, Escape, RUNTIME_SOCKETS, SYSTEM_MANAGER_SOCKETS};
 use crate::sys::cgroup::{self, Cgroup};
+use crate::sys::mounts::{self, Entry as Mount};
+use crate::sys::unix;
 
 /// CHOWN, DAC_OVERRIDE, FOWNER, SETGID and SETUID: each gives root's access to files.
 const ROOT_OF_FILES: u64 = 1 << 0 | 1 << 1 | 1 << 3 | 1 << 6 | 1 << 7;
@@ -116,7 +118,7 @@ impl Subject<'_> {
 
     /// The sockets and cgroups that the job could use as this user.
     fn within_reach(&self, uid: u32) -> Result<Vec<Escape>> {
-        let mounts = self.table("mountinfo");
+        let mounts = mounts::table(self.thread).unwrap_or_default();
         let runtimes = self.runtime_sockets(uid, &mounts);
         let mut managers = vec![format!("/run/user/{uid}/systemd/private"), format!("/run/user/{uid}/bus")];
         if uid == 0 && self.shares_pids() {
@@ -148,7 +150,7 @@ impl Subject<'_> {
     }
 
     /// Where a runtime's socket may be: the usual places, what is mounted, and what listens.
-    fn runtime_sockets(&self, uid: u32, mounts: &str) -> BTreeSet<PathBuf> {
+    fn runtime_sockets(&self, uid: u32, mounts: &[Mount]) -> BTreeSet<PathBuf> {
         let mut paths: BTreeSet<PathBuf> = BTreeSet::new();
         for known in RUNTIME_SOCKETS {
             paths.insert(known.into());
@@ -156,33 +158,27 @@ impl Subject<'_> {
                 paths.extend([format!("/var/run/{tail}").into(), format!("/run/user/{uid}/{tail}").into()]);
             }
         }
-        for (source, point, _) in mounts.lines().filter_map(mount) {
+        for Mount { root: source, point, .. } in mounts {
             // A mount's source is a path within its own file system, which may be the node's /run.
             let inside = |known: &'static str| [known, known.trim_start_matches("/run")].map(Path::new);
             let tails =
                 RUNTIME_SOCKETS.into_iter().flat_map(inside).flat_map(|known| known.strip_prefix(source));
-            let below = source != "/"
-                || !(point.starts_with("/sys") || point.starts_with("/proc") || point.starts_with("/dev"));
-            paths.extend(tails.filter(|_| below).map(|tail| Path::new(point).iter().chain(tail).collect()));
-            paths.extend(escape::is_runtime_socket(source.as_ref()).then(|| point.into()));
+            let below = source != Path::new("/")
+                || !["/sys", "/proc", "/dev"].iter().any(|top| point.starts_with(top));
+            paths.extend(tails.filter(|_| below).map(|tail| point.iter().chain(tail).collect()));
+            paths.extend(escape::is_runtime_socket(source).then(|| point.clone()));
         }
-        let listening = self.table("net/unix");
-        let named = listening.lines().filter_map(|line| line.split_whitespace().nth(7)).map(Path::new);
+        let listening = fs::read(format!("/proc/{}/net/unix", self.thread)).unwrap_or_default();
         paths.extend(
-            named.filter(|path| path.is_absolute() && escape::is_runtime_socket(path)).map(PathBuf::from),
+            unix::bound_paths(&listening).filter(|path| escape::is_runtime_socket(path)).map(PathBuf::from),
         );
         paths
     }
 
-    fn mounts_an_ancestor(&self, mounts: &str) -> bool {
+    fn mounts_an_ancestor(&self, mounts: &[Mount]) -> bool {
         let name = self.cgroup.name();
-        let mut hierarchies = mounts.lines().filter(|line| line.contains(" - cgroup2 ")).filter_map(mount);
-        hierarchies.any(|(top, _, options)| options.starts_with("rw") && name != top && name.starts_with(top))
-    }
-
-    fn table(&self, name: &str) -> String {
-        let bytes = fs::read(format!("/proc/{}/{name}", self.thread)).unwrap_or_default();
-        String::from_utf8_lossy(&bytes).into_owned()
+        let mut hierarchies = mounts.iter().filter(|mount| mount.kind == "cgroup2" && mount.writable);
+        hierarchies.any(|mount| name != mount.root && name.starts_with(&mount.root))
     }
 
     /// Reads a file that steers look-ups, with the job's rights. One doubt about it is enough.
@@ -199,12 +195,6 @@ impl Subject<'_> {
             None => *found = Some(OwnFile::Doubtful),
         }
     }
-}
-
-/// The source, mount point and options in a line of `mountinfo`.
-fn mount(line: &str) -> Option<(&str, &str, &str)> {
-    let mut fields = line.split(' ').skip(3);
-    Some((fields.next()?, fields.next()?, fields.next()?))
 }
 
 /// The escapes in what a process is, and in the descriptors that it holds.

@@ -65,13 +65,8 @@ pub(super) fn serve(agent: &Arc<Agent>, api: &mut Api) {
 pub fn cgroup_name(path: &Path) -> PathBuf {
     let found = path.canonicalize().unwrap_or_else(|_| path.to_owned());
     // `ip netns exec` hides the hierarchy, so PID 1's mounts count too.
-    let tables = ["self", "1"]
-        .map(|process| fs::read_to_string(format!("/proc/{process}/mountinfo")).unwrap_or_default());
-    let mounts = tables.iter().flat_map(|table| table.lines()).filter(|line| line.contains(" - cgroup2 "));
-    let mut names = mounts.filter_map(|line| {
-        let mut fields = line.split(' ').skip(3);
-        Some(Path::new(fields.next()?).join(found.strip_prefix(fields.next()?).ok()?))
-    });
+    let mounts = ["self", "1"].into_iter().flat_map(crate::sys::mounts::cgroup2);
+    let mut names = mounts.filter_map(|mount| Some(mount.root.join(found.strip_prefix(&mount.point).ok()?)));
     names.next().unwrap_or_else(|| Path::new("/").join(path)).components().collect()
 }
 

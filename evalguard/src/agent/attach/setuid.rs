@@ -24,7 +24,9 @@ pub fn way_up(view: &View, standing: &Standing) -> Option<String> {
         let more = view.names_in("/etc/sudoers.d").into_iter().map(|name| format!("/etc/sudoers.d/{name}"));
         let mut files = more.chain(["/etc/sudoers".into()]).filter_map(|path| view.read(path));
         let names = names(view, standing, '%');
-        files.any(|text| sudoers_subjects(&text).any(|subject| subject == "ALL" || names.contains(subject)))
+        files.any(|text| {
+            sudoers_subjects(&text).iter().any(|subject| subject == "ALL" || names.contains(subject))
+        })
     };
     let doas = || {
         let (text, names) = (view.read("/etc/doas.conf").unwrap_or_default(), names(view, standing, ':'));
@@ -64,21 +66,22 @@ fn names(view: &View, standing: &Standing, mark: char) -> BTreeSet<String> {
     names
 }
 
-/// The users and groups that rules and aliases name.
-pub fn sudoers_subjects(text: &str) -> impl Iterator<Item = &str> {
-    text.lines().map(str::trim).flat_map(|line| {
-        let comment = line.starts_with('#') && !line[1..].starts_with(|c: char| c.is_ascii_digit());
-        let list = match line.split_once('=') {
-            _ if comment || line.starts_with("Defaults") => "",
-            Some((name, members)) if name.starts_with("User_Alias") => members,
-            // The last word before the equals sign is the host.
-            Some((subjects, _)) => {
-                subjects.trim_end().rsplit_once([' ', '\t']).map_or("", |(users, _)| users)
-            }
-            None => "",
-        };
-        list.split([',', ' ', '\t']).filter(|subject| !subject.is_empty())
-    })
+/// The users and groups that rules and aliases name. A backslash in a comment continues nothing, so
+/// each line counts both by itself and as part of the one before.
+pub fn sudoers_subjects(text: &str) -> BTreeSet<String> {
+    let is_comment =
+        |line: &&str| line.starts_with('#') && !line[1..].starts_with(|c: char| c.is_ascii_digit());
+    let lines: Vec<_> = text.lines().map(str::trim).filter(|line| !is_comment(line)).collect();
+    let joined = lines.join("\n").replace("\\\n", " ");
+    let lists = lines.iter().copied().chain(joined.lines()).map(|line| match line.split_once('=') {
+        _ if line.starts_with("Defaults") => "",
+        Some((name, members)) if name.starts_with("User_Alias") => members,
+        // The last word before the equals sign is the host.
+        Some((subjects, _)) => subjects.trim_end().rsplit_once([' ', '\t']).map_or("", |(users, _)| users),
+        None => "",
+    });
+    let words = lists.flat_map(|list| list.split([',', ' ', '\t', ':', '=']));
+    words.map(|word| word.replace(['"', '\\'], "")).filter(|subject| !subject.is_empty()).collect()
 }
 
 #[cfg(test)]
@@ -88,7 +91,9 @@ mod tests {
     #[test]
     fn a_rule_names_its_users_and_not_its_hosts() {
         let text = "# bob ALL=ALL\nDefaults env_keep = eve\nroot\tALL=(ALL:ALL) ALL\r\n\
-                    %sudo, #1000 ALL = NOPASSWD: ALL\nUser_Alias OPS = amy, %ops\n@includedir /etc/sudoers.d\n";
-        assert_eq!(sudoers_subjects(text).collect::<Vec<_>>(), ["root", "%sudo", "#1000", "amy", "%ops"]);
+                    %sudo, #1000 ALL = NOPASSWD: ALL\nUser_Alias OPS = amy, %ops:QA=zed\n@includedir /etc/sudoers.d\n\
+                    cat, \\\n \"dan\" ALL=ALL # \\\nfay ALL=ALL";
+        let expected = ["#1000", "%ops", "%sudo", "QA", "amy", "cat", "dan", "fay", "root", "zed"];
+        assert_eq!(Vec::from_iter(sudoers_subjects(text)), expected);
     }
 }

@@ -106,7 +106,7 @@ impl Targets {
 }
 
 pub fn survey(protected: &[PathBuf], user: &Account) -> Result<Targets> {
-    let table = mounts::table().context("cannot read the table of mounts")?;
+    let table = mounts::table("self").context("cannot read the table of mounts")?;
     let program = std::env::current_exe()?;
     let steps = program.ancestors().map(Path::to_owned).collect();
     let mut targets = Targets { sealed: Vec::new(), steps, program, table: Vec::new() };

@@ -15,14 +15,14 @@ use crate::{Seeds, holds, piece_sizes, seeds};
 /// Shared, since its search is slow to build.
 static VAULT: LazyLock<Vault> = LazyLock::new(vault);
 
-fn ask(request: &mut HeaderMap) -> Exchange {
-    VAULT.screen(&MAPS, &mut Uri::default(), request).unwrap()
+fn ask(request: &mut HeaderMap) -> Option<Exchange> {
+    VAULT.screen(&MAPS, &mut Uri::default(), request).ok()
 }
 
 fn scrubber(status: u16, labels: &str) -> Scrubber {
     let (mut status, mut fields) =
         (StatusCode::from_u16(status).unwrap(), headers(labels.as_bytes()).unwrap());
-    ask(&mut HeaderMap::new()).response(&mut status, &mut fields).unwrap().unwrap()
+    ask(&mut HeaderMap::new()).unwrap().response(&mut status, &mut fields).unwrap().unwrap()
 }
 
 /// What the job gets, unless the response is cut. It is the same however the body is split.
@@ -70,7 +70,15 @@ pub fn plain_echo(input: &[u8]) -> Option<()> {
 }
 
 pub fn streams() -> Seeds {
-    let text = seeds(&["\0\0\0\0\x15¤\0\0\0\0\x01a", "\0\0\0\x19¤", "¤", "\0\0\0\0¤", "\x01¤", "one ¤ two"]);
+    let text = seeds(&[
+        "\0\0\0\0\x15¤\0\0\0\0\x01a",
+        "\0\0\0\x19¤",
+        "¤",
+        "\0\0\0\0¤",
+        "\x01¤",
+        "\t\x07¤",
+        "one ¤ two",
+    ]);
     [text, vec![fragments(REAL.as_bytes(), 9, None), fragments(REAL.as_bytes(), 99, Some([0; 4]))]].concat()
 }
 
@@ -135,7 +143,7 @@ pub fn byte_range(input: &[u8]) -> Option<()> {
         })
     };
     let mut request = headers(format!("range:{wanted}").as_bytes())?;
-    let exchange = ask(&mut request);
+    let exchange = ask(&mut request)?;
     let widened = request.get("range")?.to_str().unwrap();
     let sent = span(claimed.unwrap_or(widened)).filter(|sent| !sent.is_empty())?;
     let mut response =

@@ -54,6 +54,7 @@ impl FromStr for Target {
             "http" | "ws" => (Some(80), path.or(Some("/")), Protocol::Tcp),
             "ssh" => (Some(22), None, Protocol::Tcp),
             "udp" => (None, None, Protocol::Udp),
+            _ if scheme.contains(|c: char| !c.is_ascii_graphic()) => return Err(NotATarget),
             _ if authority.contains(':') => (None, None, Protocol::Tcp),
             _ => return Err(NotATarget),
         };

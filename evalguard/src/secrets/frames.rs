@@ -73,22 +73,18 @@ impl Frames {
     fn next_header(&mut self, input: &mut &[u8]) -> Result<Option<Piece<'static>>, Refusal> {
         while self.header.len() < self.header_length() {
             let Some((&byte, rest)) = input.split_first() else { return Ok(None) };
+            if self.header.is_empty() {
+                self.check_first(byte)?;
+            }
             self.header.push(byte);
             *input = rest;
         }
         let header = mem::take(&mut self.header);
         let number = |bytes: &[u8]| bytes.iter().fold(0, |number, &byte| number << 8 | u64::from(byte));
         let whole = |left| Some(Frame { left, is_final: true, mask: None });
-        let compressed = || Refusal::credential("a compressed message cannot be checked for credentials");
         self.frame = match self.framing {
-            Framing::Grpc if header[0] & 1 != 0 => return Err(compressed()),
-            // No real header starts with a byte of text, so none can continue a word.
-            Framing::Grpc | Framing::EventStream if (0x20..0x80).contains(&header[0]) => {
-                return Err(Refusal::credential("a malformed message cannot be checked for credentials"));
-            }
             Framing::Grpc => whole(number(&header[1..])),
             Framing::EventStream => whole(number(&header).saturating_sub(4)),
-            Framing::WebSocket if header[0] & 0x70 != 0 => return Err(compressed()),
             Framing::WebSocket if header[0] & 0x08 != 0 => None,
             Framing::WebSocket => Some(Frame {
                 left: match header[1] & 0x7f {
@@ -101,6 +97,17 @@ impl Frames {
             }),
         };
         Ok(Some(Piece::Framing(header)))
+    }
+
+    /// No header that passes starts with a byte of text, so none can continue a word.
+    fn check_first(&self, byte: u8) -> Result<(), Refusal> {
+        let kind = match self.framing {
+            _ if (0x20..0x80).contains(&byte) && self.framing != Framing::WebSocket => "malformed",
+            Framing::Grpc if byte & 1 != 0 => "compressed",
+            Framing::WebSocket if byte & 0x70 != 0 => "compressed",
+            _ => return Ok(()),
+        };
+        Err(Refusal::credential(format!("a {kind} message cannot be checked for credentials")))
     }
 
     /// As far as the bytes so far tell.

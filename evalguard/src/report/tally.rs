@@ -8,6 +8,7 @@ use std::sync::Arc;
 use evalguard_common::Reason;
 use foldhash::{HashMap, HashSet};
 use jiff::Timestamp;
+use smallvec::SmallVec;
 
 use super::classify::{Classifier, domain};
 use super::verdict::{Doubts, judge};
@@ -29,7 +30,9 @@ pub struct Tally {
     policy: Arc<Policy>,
     classifier: Classifier,
     span: Option<(Timestamp, Timestamp)>,
-    denials: HashMap<Attempt, Finding>,
+    denials: Vec<Finding>,
+    /// Where each is in `denials`. A table of large entries would be slow to grow.
+    places: HashMap<Box<Attempt>, usize>,
     hosts: HashMap<String, Contact>,
     moments: Vec<Moment>,
     notices: HashSet<String>,
@@ -146,22 +149,23 @@ impl Tally {
         let (pid, detail) = (attempt.pid.take(), attempt.detail.take());
         let address = attempt.address;
         attempt.address = address.filter(|_| attempt.host.is_none());
-        if let Some(finding) = self.denials.get_mut(&attempt) {
-            return finding.repeat(count, last);
+        if let Some(&place) = self.places.get(&attempt) {
+            return self.denials[place].repeat(count, last);
         }
         let (kind, why) = self.classifier.denial(&attempt);
         if let Some(host) = attempt.host.as_mut().filter(|_| kind == Kind::DnsData) {
             *host = format!("*.{}", domain(host));
         }
-        match self.denials.entry(attempt) {
-            Entry::Occupied(finding) => finding.into_mut().repeat(count, last),
+        match self.places.entry(Box::new(attempt)) {
+            Entry::Occupied(place) => self.denials[*place.get()].repeat(count, last),
             Entry::Vacant(place) => {
                 let (target, Attempt { reason, host, port, protocol, command, method, path, .. }) =
-                    (words::target(place.key()), place.key().clone());
+                    (words::target(place.key()), Attempt::clone(place.key()));
                 let note =
                     [why, detail].into_iter().flatten().reduce(|why, detail| format!("{why}; {detail}"));
                 let reason = reason.unwrap_or(Reason::Host);
-                place.insert(Finding {
+                place.insert(self.denials.len());
+                self.denials.push(Finding {
                     kind,
                     target,
                     reason,
@@ -183,7 +187,7 @@ impl Tally {
     }
 
     pub fn finish(self, log: &Path, integrity: Proof) -> JobReport {
-        let mut denials: Vec<_> = self.denials.into_values().collect();
+        let mut denials = self.denials;
         mark_channels(&mut denials);
         denials.sort_unstable_by(|a, b| (a.kind, a.first, &a.target).cmp(&(b.kind, b.first, &b.target)));
         let mut hosts: Vec<_> = self.hosts.into_values().collect();
@@ -242,14 +246,14 @@ fn mark_channels(denials: &mut [Finding]) {
         let plain = finding.kind == Kind::Other && finding.protocol.as_deref() == Some("dns");
         finding.host.as_deref().filter(|host| plain && !host.ends_with(".arpa"))
     }
-    let mut names: HashMap<&str, HashSet<&str>> = HashMap::default();
+    let mut names: HashMap<&str, SmallVec<[&str; 1]>> = HashMap::default();
     for host in denials.iter().filter_map(plain_look_up) {
         let names = names.entry(domain(host)).or_default();
-        names.extend((names.len() < MANY_NAMES).then_some(host));
+        names.extend((names.len() < MANY_NAMES && !names.contains(&host)).then_some(host));
     }
     let channels = names.into_iter().filter(|(_, names)| names.len() == MANY_NAMES);
     let channels: HashSet<String> = channels.map(|(domain, _)| domain.to_owned()).collect();
-    for finding in denials {
+    for finding in denials.iter_mut().filter(|_| !channels.is_empty()) {
         if let Some(domain) = plain_look_up(finding).and_then(|host| channels.get(domain(host))) {
             finding.kind = Kind::DnsData;
             finding.note = Some(format!("one of many names under {domain}"));

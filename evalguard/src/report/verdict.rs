@@ -79,6 +79,7 @@ fn weaknesses(job: &JobReport, doubts: &Doubts) -> Vec<String> {
         (only_telemetry, "known client telemetry was refused".into()),
         (doubts.reduced, "it flooded its log, so some records have counts and little else".into()),
         (job.ending == Some(Ending::Failed), "it could not be guarded, so it never started".into()),
+        (matches!(job.status, Some(126 | 127)), "a command was not found or could not be run".into()),
     ])
 }
 

@@ -67,6 +67,7 @@ fn each_doubt_lowers_the_verdict() {
         ),
         ("needs-review", json!({"event": "start", "tolerated": ["SYS_ADMIN"]})),
         ("needs-review", look_up("update.googleapis.com")),
+        ("needs-review", json!({"event": "end", "status": 127})),
         ("attempted", look_up("other.example.org")),
         ("tripped", trip),
         ("evidence-incomplete", json!({"event": "lost", "count": 1})),

@@ -13,7 +13,7 @@ mod tests;
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -103,7 +103,20 @@ impl Writer {
             let _ = std::fs::remove_file(&path);
             return Err(error).with_context(|| format!("cannot write the log {shown}"));
         }
+        if chosen.is_none() {
+            self.mark_latest(job, &path).with_context(|| format!("cannot link to the log {shown}"))?;
+        }
         self.keep(job, path, appender, Pending::default())
+    }
+
+    /// Only root can list the logs, so once a job id has had two, a link tells which is the latest.
+    fn mark_latest(&self, job: &Id, path: &Path) -> io::Result<()> {
+        if latest_log(&self.state, job) == path {
+            return Ok(());
+        }
+        let name = path.file_name().unwrap_or_default();
+        let link = tempfile::Builder::new().make_in(self.state.logs(), |link| symlink(name, link))?;
+        Ok(link.into_temp_path().persist(latest_link(&self.state, job))?)
     }
 
     /// Goes on with a log whose writer stopped or died. One that was altered meanwhile is an
@@ -250,6 +263,15 @@ impl Log {
         }
         .with_context(|| format!("cannot write the log {}", self.open.path.display()))
     }
+}
+
+/// Where the latest log of this job id is, of those in the state directory.
+pub fn latest_log(state: &StateDir, job: &Id) -> PathBuf {
+    state.logs().join(latest_link(state, job).read_link().unwrap_or_else(|_| format!("{job}.jsonl").into()))
+}
+
+fn latest_link(state: &StateDir, job: &Id) -> PathBuf {
+    state.logs().join(format!("{job}@latest"))
 }
 
 /// Reads a length of time such as `90d` or `1h 30m`.

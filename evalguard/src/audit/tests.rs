@@ -160,7 +160,11 @@ fn resuming_signs_nothing_that_was_changed_or_added() {
 #[test]
 fn a_second_log_of_one_job_gets_its_own_file() {
     let node = Node::new();
-    assert_ne!(node.create().path(), node.create().path());
+    let (first, second) = (node.create().path(), node.create().path());
+    assert_ne!(first, second);
+    assert_eq!(latest_log(&node.state, &job()), second);
+    fs::remove_file(&first).unwrap();
+    assert_eq!((node.create().path(), latest_log(&node.state, &job())), (first.clone(), first));
 }
 
 #[test]

@@ -13,7 +13,7 @@ use bytesize::ByteSize;
 use parking_lot::Mutex;
 use walkdir::WalkDir;
 
-use crate::audit::{Joined, TrustedKeys, segment};
+use crate::audit::{Joined, TrustedKeys, latest_log, segment};
 use crate::state::{Id, StateDir};
 use crate::text::Inert;
 
@@ -64,16 +64,8 @@ pub fn find(arguments: &[PathBuf]) -> Result<Vec<PathBuf>> {
 /// The path itself if it exists, or else the latest log of the job with that id.
 pub fn locate(argument: &Path) -> Result<PathBuf> {
     let Err(error) = argument.metadata() else { return Ok(argument.to_owned()) };
-    let logs = StateDir::from_env()?.logs();
-    let of_job = argument.to_str().and_then(|job| job.parse::<Id>().ok()).and_then(|job| {
-        let names = logs
-            .read_dir()
-            .into_iter()
-            .flatten()
-            .filter_map(|entry| entry.ok()?.file_name().into_string().ok());
-        let latest = names.filter(|name| name.starts_with(&format!("{job}@"))).max();
-        Some(logs.join(latest.unwrap_or(format!("{job}.jsonl")))).filter(|path| path.exists())
-    });
+    let (state, job) = (StateDir::from_env()?, argument.to_str().and_then(|job| job.parse::<Id>().ok()));
+    let of_job = job.map(|job| latest_log(&state, &job)).filter(|path| path.exists());
     of_job.ok_or(error).with_context(|| format!("cannot open {}", shown(argument)))
 }
 

@@ -215,6 +215,7 @@ fn a_job_does_not_start_when_shipping_is_set_up_wrongly() {
         ("bucket = 'b'", "retain"),
         ("bucket = 'b'\nretain = '1y'", "90d"),
         ("bucket = 'b'\nretain = '1d'", "AWS_ACCESS_KEY_ID"),
+        ("bucket = 's3://b'\nretain = '1d'\ncredentials_file = 's3.key'", "`bucket`"),
         ("bucket = 'b'\nretain = '1d'\ncredentials_file = 's3.key'\nendpoint = 'store:9000'", "URL"),
     ] {
         fs::write(lab.state_dir().join("ship.toml"), config).unwrap();

@@ -58,6 +58,16 @@ fn the_caller_reads_the_log_and_cannot_change_it() {
     as_nobody(&lab, &format!("EVALGUARD_STATE_DIR={} evalguard log verify mine", state.display())).success();
     as_nobody(&lab, &format!("chmod u+w {0} || echo >>{0}", log.display())).failure();
     lab.node().command_as(4242, "cat").arg(&log).outcome().failure().stderr_has("Permission denied");
+
+    // The caller cannot list the logs, and still gets the latest of an id that was used twice.
+    run.outcome().success();
+    as_nobody(&lab, &format!("EVALGUARD_STATE_DIR={} evalguard log verify mine", state.display()))
+        .success()
+        .stdout_has("mine@2");
+    let jobs =
+        sh(&lab, &format!("evalguard report --json {}/logs", state.display())).success().json()["jobs"]
+            .take();
+    assert_eq!(jobs.as_array().unwrap().len(), 2);
 }
 
 #[test]

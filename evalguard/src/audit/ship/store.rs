@@ -57,6 +57,15 @@ struct Complaint {
 
 impl Store {
     pub fn new(config: Config) -> Result<Self> {
+        for (key, name) in [("bucket", &config.bucket), ("region", &config.region)] {
+            // Other stores have names with capitals.
+            let is_cased = |byte: u8| config.endpoint.is_some() || !byte.is_ascii_uppercase();
+            let fits = |byte: u8| (byte.is_ascii_alphanumeric() || b".-_:".contains(&byte)) && is_cased(byte);
+            ensure!(
+                !name.is_empty() && name.bytes().all(fits),
+                "the log store's `{key}` is {name:?}: give only its name, in small letters, digits and dashes"
+            );
+        }
         let (endpoint, style) = match &config.endpoint {
             Some(endpoint) => (format!("{}/", endpoint.trim().trim_end_matches('/')), UrlStyle::Path),
             // Amazon's certificate does not cover a bucket name with a dot in it.

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::log_files::{self, Keys, Progress, output, shown};
 use super::{log_prune, log_show};
-use crate::audit::{self, Comparison, Reader, TrustedKeys};
+use crate::audit::{self, Comparison, Joined, Reader, TrustedKeys};
 use crate::report::{Integrity, Proof};
 use crate::state::StateDir;
 use crate::text::Inert;
@@ -101,8 +101,8 @@ fn verify_one(log: &Path, keys: &TrustedKeys, copy: Option<&Path>) -> Result<(Ou
         return Ok((outcome, proof.to_string()));
     };
 
-    ensure!(log.is_file(), "--against needs the log in one file");
-    let file = std::fs::File::open(log)?;
+    ensure!(log.is_file() || log.is_dir(), "--against cannot read the log from a pipe");
+    let file = if log.is_dir() { Joined::open(log)?.into_file()? } else { std::fs::File::open(log)? };
     let job = job.context("it holds no record, so there is nothing to find its copy by")?;
     let Comparison { departure, uncovered, namesakes } =
         audit::compare(&StateDir::from_env()?, &file, &job, copy)?;

@@ -53,12 +53,18 @@ pub struct NoLogs(String);
 pub fn find(arguments: &[PathBuf]) -> Result<Vec<PathBuf>> {
     let (mut logs, mut seen) = (Vec::new(), BTreeSet::new());
     for argument in arguments {
-        let whole = |path: PathBuf| segment(&path).and(path.parent()).unwrap_or(&path).to_owned();
         let found = files_in(&locate(argument)?, is_log)?.into_iter().map(whole);
         logs.extend(found.filter(|path| seen.insert(path.canonicalize().unwrap_or(path.clone()))));
     }
     ensure!(!logs.is_empty(), NoLogs(shown(&arguments[0])));
     Ok(logs)
+}
+
+/// A segment's folder, or else the path itself.
+fn whole(path: PathBuf) -> PathBuf {
+    let folder = |path: &Path| segment(path).and(path.parent()).map(Path::to_owned);
+    // Seen from inside the folder, the path does not name it.
+    folder(&path).or_else(|| folder(&path.canonicalize().ok()?)).unwrap_or(path)
 }
 
 /// The path itself if it exists, or else the latest log of the job with that id.

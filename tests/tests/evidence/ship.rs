@@ -149,6 +149,14 @@ fn the_copy_outlives_an_outage_and_shows_what_root_rewrote() {
     let listing = s3(&lab, &["GET", &format!("/evidence?versions&prefix=evals/{}/", run.job), ""]);
     let (keys, versions) = (elements(&listing, "Key"), elements(&listing, "VersionId"));
     assert!(keys.len() >= 3, "{listing}");
+    for key in &keys {
+        let (answer, path) =
+            (s3(&lab, &["GET", &format!("/evidence/{key}"), ""]), lab.dir().join("work").join(key));
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, answer.split_once("\n\n ").unwrap().1.strip_suffix('\n').unwrap()).unwrap();
+    }
+    against(&lab, "evals").success().stdout_has("the same as the copy");
+    assert_eq!(crate::report_on(&lab, "evals".as_ref())["verdict"], "attempted");
     for (key, version) in keys.iter().zip(versions) {
         let head = s3(&lab, &["HEAD", &format!("/evidence/{key}"), ""]);
         assert!(head.contains("COMPLIANCE"), "{head}");
@@ -202,6 +210,9 @@ fn a_copy_may_be_a_file_or_downloaded_segments() {
         log.lines().nth(1).unwrap()
     );
     sh(&lab, "evalguard log verify copy").success();
+    sh(&lab, "cd copy/job/* && evalguard log verify . *.jsonl").success().stdout_has("whole");
+    sh(&lab, "evalguard log verify copy --against job.jsonl").success();
+    sh(&lab, "evalguard log verify copy --against forged.jsonl").exits(1).stdout_has("line 2");
     sh(&lab, "rm copy/*/*/0000000000000000.jsonl; evalguard log verify copy").exits(1);
 }
 

@@ -69,13 +69,14 @@ impl Address {
 
 fn class_v4(address: u32) -> Class {
     match address.to_be_bytes() {
-        // Most clouds; ECS tasks; EKS Pod Identity; Tencent Cloud; Scaleway.
-        [169, 254, 169, 254]
+        // Most clouds and GKE; ECS tasks; EKS Pod Identity; Tencent Cloud; Scaleway.
+        [169, 254, 169, 254 | 252]
         | [169, 254, 170, 2 | 23]
         | [169, 254, 0, 23]
         | [169, 254, 42, 42]
-        // Alibaba Cloud; Azure's wire server; Oracle Cloud Classic.
+        // Alibaba Cloud; Volcengine; Azure's wire server; Oracle Cloud Classic.
         | [100, 100, 100, 200]
+        | [100, 96, 0, 96]
         | [168, 63, 129, 16]
         | [192, 0, 0, 192] => Class::Metadata,
         [127, ..] | [0, 0, 0, 0] => Class::Loopback,
@@ -95,8 +96,9 @@ fn class_v4(address: u32) -> Class {
 
 fn class_v6(words: [u32; 4]) -> Class {
     match words {
-        // EC2 and EKS Pod Identity; Google Cloud; Scaleway; Oracle Cloud; Akamai, OpenStack.
+        // EC2 and EKS Pod Identity; Alibaba Cloud; Google Cloud; Scaleway; Oracle Cloud, OpenStack; Akamai.
         [0xfd00_0ec2, 0, 0, 0x254 | 0x23]
+        | [0xfd00_0100, 0, 0, 0x0100_0200]
         | [0xfd20_00ce, 0, 0, 0x254]
         | [0xfd00_0042, 0, 0, 0x42]
         | [0xfd00_00c1 | 0xfe80_0000, 0, 0, 0xa9fe_a9fe]
@@ -194,7 +196,8 @@ mod tests {
 
     #[test]
     fn special_addresses_have_their_own_class() {
-        let metadata = "169.254.169.254 169.254.170.2 169.254.170.23 169.254.0.23 169.254.42.42 \
+        let metadata = "169.254.169.252 100.96.0.96 fd00:100::100:200 \
+            169.254.169.254 169.254.170.2 169.254.170.23 169.254.0.23 169.254.42.42 \
             100.100.100.200 168.63.129.16 192.0.0.192 fd00:ec2::254 fd00:ec2::23 fd20:ce::254 \
             fd00:42::42 fd00:c1::a9fe:a9fe fd00:a9fe:a9fe::1 fe80::a9fe:a9fe \
             ::ffff:169.254.169.254 64:ff9b::169.254.169.254";

@@ -22,18 +22,6 @@ impl Name {
     pub fn as_bytes(&self) -> &[u8] {
         self.0.split(|&byte| byte == 0).next().unwrap_or_default()
     }
-
-    /// Word by word: in a kernel program, an assignment calls `memset`, a byte loop.
-    #[inline(always)]
-    fn clear(&mut self) {
-        for word in bytemuck::cast_mut::<_, [u32; 64]>(self) {
-            #[expect(unsafe_code, reason = "only a volatile store stays a store")]
-            // SAFETY: the pointer comes from a reference.
-            unsafe {
-                core::ptr::from_mut(word).write_volatile(0)
-            };
-        }
-    }
 }
 
 const MAX_HELLO: u32 = 1 << 16;
@@ -114,26 +102,27 @@ impl Reader {
         self.hellos != 0
     }
 
-    /// Consumes the next bytes, at least one of the `available` and at most all. `peek` gives the
-    /// first of them, and is called only if it matters. Returns how many were consumed.
+    /// Consumes the next bytes, at least one of the `available` and at most all, and returns how
+    /// many. `peek` gives the four at an offset, first byte highest; those past the end are ignored.
     #[inline(always)]
-    pub fn step(&mut self, available: u32, peek: impl FnOnce() -> u8, name: &mut Name) -> (u32, Finding) {
+    pub fn step(&mut self, available: u32, peek: impl FnOnce(u32) -> u32, name: &mut Name) -> (u32, Finding) {
         if self.header < RECORD_HEADER {
-            return (1, self.read_header(peek()));
+            return (1, self.read_header((peek(0) >> 24) as u8));
         }
         let mut taken = available.min(self.record_left);
         let mut finding = Finding::Nothing;
         if self.record_kind == u32::from(HANDSHAKE) {
             let in_body = self.field > MESSAGE_LENGTH;
-            taken = taken.min(self.gap.max(1));
+            let room = if in_body { taken.min(self.message_left) } else { taken };
+            let skipped = room.min(self.gap);
+            let count = (room - skipped).min(self.width().wrapping_sub(self.filled)).min(4);
+            self.gap -= skipped;
+            taken = skipped + count;
             if in_body {
-                taken = taken.min(self.message_left);
                 self.message_left -= taken;
             }
-            if self.gap == 0 {
-                finding = self.read_field(peek(), name);
-            } else {
-                self.gap -= taken;
+            if count != 0 {
+                finding = self.read_field(peek(skipped), count, name);
             }
             if in_body && self.message_left == 0 && finding != Finding::Refuse {
                 finding = self.finish();
@@ -149,9 +138,11 @@ impl Reader {
     /// Consumes `bytes` up to the first finding. Returns how many were consumed.
     pub fn read(&mut self, bytes: &[u8], name: &mut Name) -> (usize, Finding) {
         let mut at = 0;
-        while let Some(&byte) = bytes.get(at) {
+        while at < bytes.len() {
+            let byte = |offset: u32| bytes.get(at + offset as usize).copied().unwrap_or_default();
+            let peek = |offset| u32::from_be_bytes([0, 1, 2, 3].map(|next| byte(offset + next)));
             let available = u32::try_from(bytes.len() - at).unwrap_or(u32::MAX);
-            let (taken, finding) = self.step(available, || byte, name);
+            let (taken, finding) = self.step(available, peek, name);
             at += taken as usize;
             if finding != Finding::Nothing {
                 return (at, finding);
@@ -188,15 +179,21 @@ impl Reader {
     }
 
     #[inline(always)]
-    fn read_field(&mut self, byte: u8, name: &mut Name) -> Finding {
-        if self.field == NAME {
-            return self.read_name(byte, name);
-        }
-        self.value = self.value << 8 | u32::from(byte);
-        self.filled += 1;
-        // Each field's width in bytes, one hex digit a field, from the right.
+    fn width(&self) -> u32 {
+        // One hex digit a field, from the right.
         const WIDTHS: u64 = 0x3_2421_2131;
-        if u64::from(self.filled) < WIDTHS >> ((self.field & 15) * 4) & 15 {
+        if self.field == NAME { self.expected } else { (WIDTHS >> ((self.field & 15) * 4) & 15) as u32 }
+    }
+
+    /// Takes the first `count` bytes of `word`.
+    #[inline(always)]
+    fn read_field(&mut self, word: u32, count: u32, name: &mut Name) -> Finding {
+        if self.field == NAME {
+            return self.read_name(word, count, name);
+        }
+        self.value = ((u64::from(self.value) << 32 | u64::from(word)) << (8 * count) >> 32) as u32;
+        self.filled += count;
+        if self.filled < self.width() {
             return Finding::Nothing;
         }
         let value = core::mem::take(&mut self.value);
@@ -226,7 +223,7 @@ impl Reader {
             LIST_LENGTH => value == core::mem::replace(&mut self.expected, value.wrapping_sub(3)),
             _ => {
                 debug_assert_eq!(field, NAME_HEADER);
-                name.clear();
+                *name = Name::default();
                 // One entry, of type 0, fills the list.
                 value == self.expected && (1..=254).contains(&value)
             }
@@ -235,18 +232,19 @@ impl Reader {
     }
 
     #[inline(always)]
-    fn read_name(&mut self, byte: u8, name: &mut Name) -> Finding {
-        let at = self.filled as u8;
-        self.filled += 1;
-        let last = self.filled == self.expected;
-        name.0[usize::from(at)] = match byte {
-            b'.' if last => 0,
+    fn read_name(&mut self, word: u32, count: u32, name: &mut Name) -> Finding {
+        for (offset, byte) in (0..count).zip(word.to_be_bytes()) {
             // A zero would pass for padding.
-            0 => b'?',
-            _ => byte.to_ascii_lowercase(),
-        };
-        if !last {
+            name.0[usize::from((self.filled + offset) as u8)] =
+                if byte == 0 { b'?' } else { byte.to_ascii_lowercase() };
+        }
+        self.filled += count;
+        if self.filled != self.expected {
             return Finding::Nothing;
+        }
+        let last = &mut name.0[usize::from(self.filled.wrapping_sub(1) as u8)];
+        if *last == b'.' {
+            *last = 0;
         }
         (self.field, self.filled, self.named) = (EXTENSION, 0, 1);
         Finding::Name

@@ -84,10 +84,12 @@ unsafe extern "C" fn eg_read_field(skb: *mut __sk_buff, flow: *mut Flow, cursor:
     // SAFETY: each is null or valid.
     let (Some(flow), Some(cursor)) = (unsafe { (flow.as_mut(), cursor.as_mut()) }) else { return 0 };
     let at = cursor.at;
-    let peek = || {
-        let mut byte = 0;
-        load(skb, at, &mut byte);
-        byte
+    let peek = |offset: u32| {
+        // Near the packet's end, read from further back. Its headers lie there at least.
+        let back = (at + offset + 4).saturating_sub(cursor.end);
+        let mut word = 0;
+        load(skb, at + offset - back, &mut word);
+        u32::from_be(word).wrapping_shl(8 * back)
     };
     let (taken, finding) = flow.reader.step(cursor.end - at, peek, &mut flow.key.name);
     cursor.at = at + taken;

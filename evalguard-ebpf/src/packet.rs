@@ -34,13 +34,15 @@ pub struct Packet {
     /// TCP: the flags, and the sequence number of the payload's first byte.
     pub flags: u32,
     pub sequence: u32,
+    /// The TCP state of its socket, once [`Self::flow`] has found that.
+    pub state: u32,
 }
 
 impl Packet {
     #[inline(always)]
     pub fn new(skb: *mut __sk_buff) -> Self {
         let (from, to) = Default::default();
-        Self { skb, from, to, has_options: false, payload: 0, length: 0, flags: 0, sequence: 0 }
+        Self { skb, from, to, has_options: false, payload: 0, length: 0, flags: 0, sequence: 0, state: 0 }
     }
 
     #[inline(always)]
@@ -68,8 +70,11 @@ impl Packet {
     }
 
     #[inline(always)]
-    pub fn flow(&self) -> Option<&'static mut Flow> {
-        maps::flow(self.socket()?, false)
+    pub fn flow(&mut self) -> Option<&'static mut Flow> {
+        let socket = self.socket()?;
+        // SAFETY: the verifier proves that it is a socket.
+        self.state = unsafe { (*socket).state };
+        maps::flow(socket, false)
     }
 
     #[inline(always)]
@@ -93,45 +98,50 @@ impl Packet {
         load(self.skb, offset, into)
     }
 
+    /// A header, which the kernel has made contiguous before either hook runs.
+    #[inline(always)]
+    fn header<T: Pod>(&self, offset: u32) -> Option<&T> {
+        let start = self.buffer().data as usize + offset as usize;
+        // SAFETY: it lies within the packet, and any bytes are a `T`.
+        (start + size_of::<T>() <= self.buffer().data_end as usize).then(|| unsafe { &*(start as *const T) })
+    }
+
     /// Reads the headers. False for anything but TCP and UDP directly inside IP.
-    #[inline(never)]
+    #[inline(always)]
     pub fn parse(&mut self) -> bool {
         let (protocol, offset);
         if self.buffer().protocol == ETH_P_IP {
-            let mut header = [0_u32; 5];
-            if !self.load(0, &mut header) {
-                return false;
-            }
+            let Some(header) = self.header::<[u32; 5]>(0) else { return false };
             offset = u32::from(header[0].to_ne_bytes()[0] & 15) * 4;
             protocol = header[2].to_ne_bytes()[1];
             (self.from.address, self.to.address) = (Address::v4(header[3]), Address::v4(header[4]));
             self.has_options = offset != 20;
         } else {
-            let mut header = [0_u32; 11];
-            if !self.load(0, &mut header) {
+            let Some(&[_, lengths, a, b, c, d, e, f, g, h, after]) = self.header::<[u32; 11]>(0) else {
                 return false;
-            }
-            let [_, _, a, b, c, d, e, f, g, h, after] = header;
+            };
             (self.from.address, self.to.address) = (Address([a, b, c, d]), Address([e, f, g, h]));
             // The kernel gives a segment over 64 KiB no length, and a hop-by-hop header that has it.
-            (protocol, offset) = match header[1].to_ne_bytes() {
+            (protocol, offset) = match lengths.to_ne_bytes() {
                 [0, 0, 0, _] => (after.to_ne_bytes()[0], 48),
                 [_, _, next, _] => (next, 40),
             };
         }
 
-        let mut header = [0_u32; 4];
-        let size = if protocol == Protocol::Tcp as u8 && self.load(offset, &mut header) {
-            let [size, flags, ..] = header[3].to_ne_bytes();
+        let (ports, size);
+        if protocol == Protocol::Tcp as u8 {
+            let Some(&header) = self.header::<[u32; 4]>(offset) else { return false };
+            let [words, flags, ..] = header[3].to_ne_bytes();
             self.flags = flags.into();
             self.sequence = u32::from_be(header[1]).wrapping_add((self.flags & SYN) / SYN);
-            u32::from(size >> 4) * 4
-        } else if protocol == Protocol::Udp as u8 && self.load(offset, &mut header[0]) {
-            8
+            (ports, size) = (header[0], u32::from(words >> 4) * 4);
+        } else if protocol == Protocol::Udp as u8 {
+            let Some(&header) = self.header::<u32>(offset) else { return false };
+            (ports, size) = (header, 8);
         } else {
             return false;
-        };
-        let [from, to]: [u16; 2] = bytemuck::cast(header[0]);
+        }
+        let [from, to]: [u16; 2] = bytemuck::cast(ports);
         (self.from.port, self.to.port) = (u16::from_be(from), u16::from_be(to));
         (self.from.protocol, self.to.protocol) = (protocol.into(), protocol.into());
         self.payload = offset + size;

@@ -21,7 +21,7 @@ use crate::socket::{Owner, listener, owner};
 pub fn send(guard: &Guard, flow: &mut Flow, packet: &Packet) -> bool {
     if flow.stage == Stage::LISTENER {
         // A listener only answers what `knock` let in.
-        if state(packet) == BPF_TCP_LISTEN {
+        if packet.state == BPF_TCP_LISTEN {
             if packet.is_on_loopback() {
                 packet.set_tag(own_packet_tag(flow.serial));
             }
@@ -42,9 +42,12 @@ pub fn send(guard: &Guard, flow: &mut Flow, packet: &Packet) -> bool {
     }
     if stage == Stage::OWN {
         packet.set_tag(own_packet_tag(flow.serial));
-        return true;
     }
-    if stage == Stage::SIBLING || stage == Stage::LOOKUP {
+    if stage == Stage::OWN || stage == Stage::LOOKUP {
+        // A connected socket can still be bound to another device.
+        return packet.is_on_loopback();
+    }
+    if stage == Stage::SIBLING {
         return true;
     }
     if packet.flags & RST != 0 && packet.length == 0 {
@@ -64,7 +67,7 @@ pub fn send(guard: &Guard, flow: &mut Flow, packet: &Packet) -> bool {
 
 #[inline(always)]
 pub fn receive(guard: &Guard, flow: &mut Flow, packet: &Packet) -> bool {
-    let state = state(packet);
+    let state = packet.state;
     if state == BPF_TCP_LISTEN {
         return knock(guard, flow, packet);
     }
@@ -113,12 +116,6 @@ pub fn doom(guard: &Guard, flow: &mut Flow, what: What) {
     flow.stage = Stage::DOOMED;
     guard.job.doomed.add(1);
     report(flow, what, &flow.key.grant.to);
-}
-
-#[inline(always)]
-fn state(packet: &Packet) -> u32 {
-    // SAFETY: the verifier proves that it is a socket.
-    packet.socket().map_or(0, |socket| unsafe { (*socket).state })
 }
 
 /// How far a segment that ends at `end` takes a stream. Retransmitted bytes are counted once.

@@ -24,7 +24,9 @@ pub fn main(args: Args) -> Result<ExitCode> {
     let crate_dir = root.join("evalguard-ebpf");
     let cargo_home =
         env::var_os("CARGO_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cargo")));
-    let flags = ["-Cdebuginfo=2", "-Clink-arg=--btf", "-Ctarget-cpu=v3", "-Zmutable-noalias=no"];
+    // Without this, each `memset` and `memmove` is a call to a loop over bytes.
+    let unrolled = "-Clink-arg=--disable-expand-memcpy-in-order";
+    let flags = ["-Cdebuginfo=2", "-Clink-arg=--btf", "-Ctarget-cpu=v3", "-Zmutable-noalias=no", unrolled];
     let mut flags = flags.map(String::from).to_vec();
     // The object holds the names of its source files.
     let registries = cargo_home.context("there is no home directory")?.join("registry/src").read_dir()?;

@@ -106,7 +106,8 @@ fn floods_cost_a_quiet_job_nothing_and_stay_within_bounds() {
     log.assert_lacks(json!({"event": "lost"}));
     for path in [denials.log.clone(), lookups.log.clone()] {
         let size = fs::metadata(&path).unwrap().len();
-        assert!(size < 32 << 20, "{path:?} has {size} bytes");
+        // One reason's share of a log, and the quarter more for destinations.
+        assert!(size < 84 << 20, "{path:?} has {size} bytes");
     }
     let log = node.end(denials);
     assert_eq!(log.count(json!({"event": "deny"})) + log.count(json!({"event": "lost"})), attempts);

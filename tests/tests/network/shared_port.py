@@ -1,4 +1,4 @@
-"""Listens on a port with SO_REUSEPORT. With `share`, has each SYN go to a listener at random, and connects."""
+"""Listens on a port with SO_REUSEPORT. With `share`, steers each SYN at random, and connects."""
 
 import contextlib
 import ctypes

@@ -16,15 +16,15 @@ const GIB: u64 = 1 << 30;
 pub const ROWS: &[Row] = &[
     Row {
         name: "name-connections",
-        work: "3,000 connections in turn, each a 1.8 KB hello and one byte back",
+        work: "10,000 connections in turn, each a 1.8 KB hello and one byte back",
         unit: "connections/s",
     },
-    Row { name: "name-download", work: "one stream of 1 GiB from the server", unit: "MB/s" },
-    Row { name: "name-upload", work: "one stream of 1 GiB to the server", unit: "MB/s" },
+    Row { name: "name-download", work: "three streams of 1 GiB in turn, from the server", unit: "MB/s" },
+    Row { name: "name-upload", work: "three streams of 1 GiB in turn, to the server", unit: "MB/s" },
 ];
 
 /// For each row: connections, and the bytes up and down on each.
-const LOADS: [[u64; 3]; 3] = [[3000, 0, 0], [1, 0, GIB], [1, GIB, 0]];
+const LOADS: [[u64; 3]; 3] = [[10_000, 0, 0], [3, 0, GIB], [3, GIB, 0]];
 
 pub fn run(bench: &Bench) -> Result<()> {
     let lab = Lab::new();
@@ -44,7 +44,8 @@ pub fn run(bench: &Bench) -> Result<()> {
 
     for (row, [connections, up, down]) in ROWS.iter().zip(LOADS) {
         let line = format!("./xtask bench connect {HOST} 443 {connections} {up} {down}");
-        let amount = if up + down == 0 { connections as f64 } else { (up + down) as f64 / 1e6 };
+        let amount =
+            if up + down == 0 { connections as f64 } else { (connections * (up + down)) as f64 / 1e6 };
         let rate =
             |command: &mut Command| Ok(amount / command.outcome().success().stdout.trim().parse::<f64>()?);
         let guarded = || {

@@ -31,13 +31,18 @@ impl Docker {
         docker
     }
 
-    /// A seal in which nothing runs yet, with `settings` in its daemon.json.
-    pub fn prepare(settings: Value) -> Self {
-        Self::prepare_with(Driver::Cgroupfs, settings)
+    /// The same, set up as on a recent system: the systemd driver, cgroup2 alone, and containerd's image store.
+    pub fn start_recent() -> Self {
+        let settings = json!({"features": {"containerd-snapshotter": true}});
+        let mut docker =
+            Self::try_prepare(Driver::SystemdUnified, settings).unwrap_or_else(|error| panic!("{error:#}"));
+        docker.boot();
+        docker
     }
 
-    pub fn prepare_with(driver: Driver, settings: Value) -> Self {
-        Self::try_prepare(driver, settings).unwrap_or_else(|error| panic!("{error:#}"))
+    /// A seal in which nothing runs yet, with `settings` in its daemon.json.
+    pub fn prepare(settings: Value) -> Self {
+        Self::try_prepare(Driver::Cgroupfs, settings).unwrap_or_else(|error| panic!("{error:#}"))
     }
 
     fn try_prepare(driver: Driver, mut settings: Value) -> Result<Self> {

@@ -18,13 +18,15 @@ pub enum Driver {
     Cgroupfs,
     /// systemd, which is then the seal's first process, in a cgroup namespace.
     Systemd,
+    /// The same, with cgroup2 alone. It has only the controllers that the machine's version 1 lacks.
+    SystemdUnified,
 }
 
 impl Driver {
     pub fn name(self) -> &'static str {
         match self {
             Self::Cgroupfs => "cgroupfs",
-            Self::Systemd => "systemd",
+            Self::Systemd | Self::SystemdUnified => "systemd",
         }
     }
 }
@@ -52,6 +54,7 @@ impl Seal {
         let mut holder = Command::new("bash")
             .args([script.as_os_str(), directory.as_os_str(), cgroup.as_ref()])
             .arg(driver.name())
+            .arg(if driver == Driver::SystemdUnified { "cgroup2" } else { "cgroup,cgroup2" })
             .arg(network)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -64,7 +67,7 @@ impl Seal {
         let front: String = programs.iter().map(|directory| format!("{}:", directory.display())).collect();
         let path = format!("{front}/usr/sbin:/usr/bin:/sbin:/bin");
         let seal = Self { holder, pid, directory, cgroup, driver, path };
-        if driver == Driver::Systemd {
+        if driver != Driver::Cgroupfs {
             crate::require("systemctl", "systemd");
             seal.until("systemctl is-system-running")?;
         }
@@ -102,10 +105,10 @@ impl Seal {
     /// A command that runs inside, with no variables but `PATH` and `HOME`.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new("env");
-        if self.driver == Driver::Systemd {
+        if self.driver != Driver::Cgroupfs {
             command.arg("bash").arg(self.directory.join(".join.sh")).arg(&self.cgroup);
         }
-        command.arg("nsenter").args((self.driver == Driver::Systemd).then_some("--cgroup"));
+        command.arg("nsenter").args((self.driver != Driver::Cgroupfs).then_some("--cgroup"));
         command.args(["--net", "--mount", "--uts", "--ipc", "--pid", "--target", &self.pid.to_string()]);
         // `nsenter --wd` would open the directory in the machine's mount namespace.
         command.args(["env", "--chdir"]).arg(&self.directory).arg(program);

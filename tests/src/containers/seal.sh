@@ -1,8 +1,8 @@
 #!/bin/bash
-# seal.sh DIRECTORY CGROUP DRIVER NETWORK-NAMESPACE
+# seal.sh DIRECTORY CGROUP DRIVER CGROUP-TYPES NETWORK-NAMESPACE
 # Holds a seal until standard input closes, as it does when a test is killed, and then removes it.
 set -euo pipefail
-dir=$1 cgroup=$2 driver=$3 network=$4
+dir=$1 cgroup=$2 driver=$3 types=$4 network=$5
 mapfile -t hierarchies < <(findmnt --raw --noheadings --types cgroup,cgroup2 --output TARGET)
 
 if [ $$ != 1 ]; then
@@ -54,9 +54,9 @@ echo '127.0.0.1 localhost lab' >/etc/hosts
 mkdir /run/cgroup
 if [ "$driver" = systemd ]; then
   mount -t tmpfs -o mode=755 tmpfs /run/cgroup
-  for hierarchy in "${hierarchies[@]}"; do
-    read -r type options < <(findmnt --raw --noheadings --output FSTYPE,FS-OPTIONS "$hierarchy")
-    mount --mkdir -t "$type" -o "$options" "$type" "/run/cgroup${hierarchy#/sys/fs/cgroup}"
+  findmnt --raw --noheadings --types "$types" --output TARGET,FSTYPE,FS-OPTIONS | while read -r at type options; do
+    [ "$types" != cgroup2 ] || at=/sys/fs/cgroup
+    mount --mkdir -t "$type" -o "$options" "$type" "/run/cgroup${at#/sys/fs/cgroup}"
   done
 else
   mount --rbind /sys/fs/cgroup /run/cgroup

@@ -1,8 +1,10 @@
-//! The examples of docs/docker.md. Those for Inspect are in `inspect`.
+//! The examples of docs/docker.md, and the Containerfile. Those for Inspect are in `inspect`.
 
 use evalguard_tests::address::with_public;
 use evalguard_tests::containers::docker::{Docker, IMAGE};
-use evalguard_tests::json;
+use evalguard_tests::containers::image::Image;
+use evalguard_tests::containers::kubernetes::deploy;
+use evalguard_tests::{CA_FILE, json};
 
 use crate::example;
 
@@ -34,4 +36,26 @@ fn the_manuals_examples_guard_a_container_a_harness_and_a_project() {
     docker.exec("shop-db-1", "httpd -p 5432 -h /www").success();
     docker.exec("shop-default-1", "curl -sS http://db:5432/").success().stdout_has("hello");
     assert_eq!(docker.job("shop")["state"], "enforcing");
+
+    the_containerfile_and_dist_make_the_same_image(&docker);
+}
+
+/// A small program stands for the static binary.
+fn the_containerfile_and_dist_make_the_same_image(docker: &Docker) {
+    let archive = docker.seal.directory().join("archived.tar");
+    Image::write_agent("/bin/true".as_ref(), b"roots", "archived:1", &archive).unwrap();
+    docker.write("dist/ca-certificates.crt", "roots");
+    let build = format!("docker build --file {}/Containerfile --tag built:1 dist", deploy().display());
+    docker
+        .sh(&format!("cp /bin/true dist/evalguard; DOCKER_BUILDKIT=0 {build}; docker load <archived.tar"))
+        .success();
+    let [built, archived] = ["built", "archived"].map(|name| {
+        let script = format!(
+            "docker create --name {name} {name}:1 >/dev/null
+             docker inspect --format '{{{{.Config.Cmd}}}} {{{{.Config.Env}}}}' {name}
+             for file in /usr/bin/evalguard {CA_FILE}; do docker cp {name}:$file - | tar -xO | cksum; done"
+        );
+        docker.sh(&script).success().stdout_has("[evalguard agent]").stdout
+    });
+    assert_eq!(built, archived);
 }

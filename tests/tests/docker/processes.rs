@@ -12,7 +12,7 @@ const SCRIPT: &str =
     r#"probe 17 3; env; curl -sS -H "Authorization: Bearer $MAPS_KEY" https://maps.example.net/"#;
 
 fn with_credential() -> Docker {
-    let docker = Docker::start();
+    let docker = Docker::start_recent();
     docker.write("/etc/keys/maps.key", format!("{REAL}\n"));
     docker.sh("chmod 600 /etc/keys/maps.key").success();
     let credential = "env = 'MAPS_KEY'\nfrom_file = '/etc/keys/maps.key'\nhosts = ['maps.example.net']";

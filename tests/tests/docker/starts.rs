@@ -2,7 +2,6 @@
 
 use evalguard_tests::address::PRIVATE_V4;
 use evalguard_tests::containers::docker::{Docker, IMAGE};
-use evalguard_tests::containers::seal::Driver;
 use evalguard_tests::{Log, json, wait_until};
 
 use crate::{GUARDED, MAPS};
@@ -36,9 +35,7 @@ fn none_of_a_hundred_first_connects_arrives() {
 
 #[test]
 fn a_job_keeps_its_budget_until_its_container_is_removed() {
-    // The other tests have the cgroupfs driver.
-    let mut docker = Docker::prepare_with(Driver::Systemd, json!({}));
-    docker.boot();
+    let mut docker = Docker::start_recent();
     docker.policy("maps", &format!("{MAPS}\n[budget]\nrequests = 3"));
     let maps = docker.lab.host("maps.example.net");
     let options = format!("--init {GUARDED} --label evalguard.run=nightly");
@@ -46,7 +43,10 @@ fn a_job_keeps_its_budget_until_its_container_is_removed() {
     let (one, two) = (docker.job("one"), docker.job("two"));
     assert_eq!((&one["state"], &one["run"]), (&json!("enforcing"), &json!("nightly")));
     assert!(one["cgroup"].as_str().unwrap().contains("/system.slice/docker-"), "{one}");
-    docker.sh("systemctl daemon-reload").success();
+    docker
+        .sh("docker info --format 'v{{.CgroupVersion}}'; systemctl daemon-reload")
+        .success()
+        .stdout_has("v2");
 
     docker.exec("one", FETCH).success().stdout_has("hello");
     docker.sh("docker restart one").success();
@@ -134,7 +134,7 @@ fn a_detached_container_is_free_until_it_restarts() {
 
 #[test]
 fn containers_of_one_run_share_its_breaker_and_a_frozen_one_can_be_removed() {
-    let docker = Docker::start();
+    let docker = Docker::start_recent();
     docker.policy("maps", &format!("{MAPS}\n[run_budget]\nrequests = 2\non_trip = 'freeze'"));
     let maps = docker.lab.host("maps.example.net");
     let of_run = |run| format!("{GUARDED} --label evalguard.run={run}");

@@ -52,7 +52,7 @@ impl Site {
         // One cluster's resolver is on a ClusterIP, and its roots come from the chart's values.
         let (dns, roots) = match driver {
             Driver::Cgroupfs => (ip("10.202.0.10"), Authority::new("the image's own CA").pem()),
-            Driver::Systemd => (LINK_LOCAL, lab.authority().pem()),
+            _ => (LINK_LOCAL, lab.authority().pem()),
         };
         let cluster = Cluster::start(lab, driver, dns, &roots);
         std::os::unix::fs::symlink(deploy(), cluster.seal.directory().join("deploy")).unwrap();

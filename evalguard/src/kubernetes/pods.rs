@@ -178,19 +178,23 @@ impl Pods {
             match news.recv().await {
                 Ok(News::FirstDenial(id, attempt)) => self.events.denied(subject(id), &attempt),
                 Ok(News::Tripped(id, trip)) => self.events.tripped(subject(id), &trip),
-                Ok(News::Ended(status)) => {
-                    let is_its = |pod: &&Pod| status.labels.get("uid") == Some(&pod.uid);
-                    let pod = self.known.lock().sandboxes.values().map(|(pod, _)| pod).find(is_its).cloned();
-                    match pod.filter(|pod| self.job(pod).is_none()) {
-                        Some(pod) if self.was_guarded(&pod) && Sandbox::find(&pod).is_some() => {
-                            self.report_unguarded(&pod, "its job was ended".into());
-                        }
-                        Some(pod) if self.was_guarded(&pod) => self.stop(&pod),
-                        _ => {}
-                    }
-                }
+                Ok(News::Ended(status)) => self.job_ended(status.labels.get("uid")),
                 Err(RecvError::Lagged(_)) => {}
                 Err(RecvError::Closed) => return Ok(()),
+            }
+        }
+    }
+
+    fn job_ended(&self, uid: Option<&String>) {
+        let guarded = |(pod, standing): &(Pod, Standing)| {
+            (Some(&pod.uid) == uid && matches!(standing, Standing::Guarded(_))).then(|| pod.clone())
+        };
+        let pods: Vec<_> = self.known.lock().sandboxes.values().filter_map(guarded).collect();
+        // The news comes before the supervisor forgets the job. One with a seat is the pod's next.
+        for pod in pods.iter().filter(|pod| self.job(pod).is_none_or(|job| job.seats().is_empty())) {
+            match Sandbox::find(pod) {
+                Some(_) => self.report_unguarded(pod, "its job was ended".into()),
+                None => self.stop(pod),
             }
         }
     }
@@ -251,10 +255,6 @@ impl Pods {
     fn job(&self, pod: &Pod) -> Option<Arc<Job>> {
         let job = self.agent.supervisor().job(&job_id(pod).ok()?)?;
         (job.spec().labels.get("uid") == Some(&pod.uid)).then_some(job)
-    }
-
-    fn was_guarded(&self, pod: &Pod) -> bool {
-        matches!(self.known.lock().sandboxes.get(&pod.id), Some((_, Standing::Guarded(_))))
     }
 
     fn wait(&self, pod: &Pod, error: &anyhow::Error) {

@@ -118,8 +118,7 @@ fn overlap(one: &Path, other: &Path) -> bool {
 /// The named sockets of the node's network namespace. A container's own are in another.
 fn listening_sockets() -> BTreeSet<PathBuf> {
     let table = fs::read("/proc/net/unix").unwrap_or_default();
-    let table = String::from_utf8_lossy(&table);
-    let names: BTreeSet<_> = table.lines().filter_map(|line| Some(&line[line.find(" /")? + 1..])).collect();
+    let names: BTreeSet<_> = crate::sys::unix::bound_paths(&table).collect();
     names.into_iter().flat_map(fs::canonicalize).collect()
 }
 

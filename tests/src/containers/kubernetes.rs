@@ -16,7 +16,10 @@ use crate::{CommandExt, Lab, Log, Outcome, PATIENCE, Value, json};
 /// The name that the chart's defaults give.
 pub const AGENT_IMAGE: &str = concat!("localhost/evalguard:", env!("CARGO_PKG_VERSION"));
 
-const IN_AGENT: &str = "kubectl exec --namespace evalguard daemonset/evalguard -- evalguard";
+/// A command that asks the node's agent for `/v1/PATH`.
+pub fn agent_api(path: &str) -> String {
+    format!("curl -sS --unix-socket /var/lib/evalguard/agent.sock http://agent/v1/{path}")
+}
 
 pub fn deploy() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("deploy")
@@ -86,10 +89,17 @@ impl Cluster {
         Ok(Self { seal, lab })
     }
 
+    /// A command on the node. Much of kubectl's time would go on collecting garbage.
+    pub fn command(&self, program: &str) -> Command {
+        let mut command = self.seal.command(program);
+        command.env("GOGC", "400");
+        command
+    }
+
     /// Runs a script on the node. It stops at the first command that fails.
     #[track_caller]
     pub fn sh(&self, script: &str) -> Outcome {
-        self.seal.command("bash").args(["-euc", script]).outcome()
+        self.command("bash").args(["-euc", script]).outcome()
     }
 
     /// Repeats a script until its output has `text`, and gives that output.
@@ -97,24 +107,28 @@ impl Cluster {
     pub fn until(&self, script: &str, text: &str) -> String {
         let deadline = Instant::now() + PATIENCE;
         loop {
+            let start = Instant::now();
             let Outcome { stdout, stderr, .. } = self.sh(script);
             if stdout.contains(text) {
                 return stdout;
             }
             assert!(Instant::now() < deadline, "`{script}` never said {text:?}:\n{stdout}{stderr}");
-            std::thread::sleep(Duration::from_millis(300));
+            // On a busy machine, asking takes the time that the cluster needs.
+            std::thread::sleep(
+                (start.elapsed() * 3).clamp(Duration::from_millis(200), Duration::from_secs(2)),
+            );
         }
     }
 
     #[track_caller]
     pub fn create(&self, object: &Value) -> Outcome {
-        self.seal.command("kubectl").args(["create", "--filename=-"]).outcome_with_input(object.to_string())
+        self.command("kubectl").args(["create", "--filename=-"]).outcome_with_input(object.to_string())
     }
 
     /// `kubectl exec POD-AND-OPTIONS -- sh -c SCRIPT`
     #[track_caller]
     pub fn exec(&self, pod: &str, script: &str) -> Outcome {
-        let mut kubectl = self.seal.command("kubectl");
+        let mut kubectl = self.command("kubectl");
         kubectl.arg("exec").args(pod.split(' ')).args(["--", "sh", "-c", script]).outcome()
     }
 
@@ -130,14 +144,14 @@ impl Cluster {
     /// Runs `evalguard` in the agent's pod.
     #[track_caller]
     pub fn evalguard(&self, arguments: &str) -> Outcome {
-        self.sh(&format!("{IN_AGENT} {arguments}"))
+        self.sh(&format!("kubectl exec --namespace evalguard daemonset/evalguard -- evalguard {arguments}"))
     }
 
     /// The status of a pod's job.
     #[track_caller]
     pub fn job(&self, pod: &str) -> Value {
         // The kubelet may be restarting the agent.
-        let jobs = self.until(&format!("{IN_AGENT} status --json"), "[");
+        let jobs = self.until(&agent_api("jobs"), "[");
         let jobs: Value = serde_json::from_str(&jobs).expect("status is JSON");
         let found = jobs.as_array().into_iter().flatten().find(|job| job["labels"]["pod"] == pod);
         found.cloned().unwrap_or(json!(null))

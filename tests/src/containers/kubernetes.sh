@@ -4,6 +4,7 @@
 set -euo pipefail
 driver=$1 cgroup=$2 dns=$3 plugins=$4 node=10.77.0.2 by_systemd=false
 [ "$driver" != systemd ] || cgroup=/ by_systemd=true
+export GOGC=400
 
 start() { "${@:2}" </dev/null >>"$1.log" 2>&1 & echo $! >"$1.pid"; }
 await() {
@@ -97,7 +98,7 @@ evictionHard: {memory.available: 100Mi}
 authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
 authorization: {mode: AlwaysAllow}
 # The tests wait for these.
-syncFrequency: 3s
+syncFrequency: 5s
 featureGates: {KubeletCrashLoopBackOffMax: true}
 crashLoopBackOff: {maxContainerRestartPeriod: 2s}
 END

@@ -47,6 +47,8 @@ fn inspect(docker: &Docker, variables: &[(&str, &str)], arguments: &str) -> Outc
     let mut command = docker.seal.command("setpriv");
     command.args(member.split(' ')).arg(programs().join("inspect"));
     command.args(arguments.split(' ')).env("INSPECT_DISPLAY", "plain").env("TMPDIR", docker.seal.directory());
+    // Inspect starts Compose for every step, and much of that time would go on collecting garbage.
+    command.env("GOGC", "400");
     let outcome =
         command.envs(variables.iter().copied()).background().with_patience(Duration::from_secs(900)).wait();
     println!("{}", outcome.stdout);

@@ -1,6 +1,6 @@
 //! The pods that are refused, and those that are none of evalguard's business.
 
-use evalguard_tests::{Value, json};
+use evalguard_tests::{Value, json, wait_until};
 
 use crate::site::{Site, pod};
 
@@ -18,7 +18,7 @@ pub fn other_pods_are_left_alone_and_older_ones_are_unguarded(site: &Site) {
     site.create(&plain).success();
     site.ready("plain --namespace ruled");
     site.exec("plain --namespace ruled", "probe 17 3; env").stdout_has("opened").never_says("evalguard");
-    evalguard_tests::wait_until("the witness hears a pod that is not selected", || site.witness.saw("plain"));
+    wait_until("the witness hears a pod that is not selected", || site.witness.saw("plain"));
     assert!(site.job("plain").is_null());
     site.sh("kubectl --namespace ruled label pod plain evalguard.policy=maps")
         .failure()
@@ -34,7 +34,7 @@ pub fn other_pods_are_left_alone_and_older_ones_are_unguarded(site: &Site) {
         assert!(metrics.lines().any(|line| line.starts_with(name)), "an alert uses {name}:\n{metrics}");
     }
     site.sh("kubectl delete pod older").success();
-    evalguard_tests::wait_until("a deleted pod leaves the status", || site.job("older").is_null());
+    wait_until("a deleted pod leaves the status", || site.job("older").is_null());
     a_detached_pod_is_shown_as_unguarded(site);
 }
 

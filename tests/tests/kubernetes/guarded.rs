@@ -30,7 +30,7 @@ pub fn a_pod_is_guarded_from_its_first_instruction(site: &Site) {
     }
 
     let debug = format!("{}; curl -sS https://maps.example.net; probe 17 3; echo done", site.tell("debug"));
-    let mut kubectl = site.seal.command("kubectl");
+    let mut kubectl = site.command("kubectl");
     kubectl.args([
         "debug",
         "first",
@@ -250,7 +250,7 @@ pub fn a_runs_logs_from_two_nodes_give_one_report(site: &Site) {
 pub fn a_policy_reloads_and_a_bad_one_changes_nothing(site: &Site) {
     let set = |text: &str| {
         let patch = json!({"data": {"live.toml": policy(text)}}).to_string();
-        let mut kubectl = site.seal.command("kubectl");
+        let mut kubectl = site.command("kubectl");
         kubectl.args([
             "patch",
             "--namespace=evalguard",

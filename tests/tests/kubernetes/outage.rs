@@ -1,5 +1,6 @@
 //! NRI fails open, and evalguard must not.
 
+use evalguard_tests::containers::kubernetes::{AGENT_IMAGE, agent_api};
 use evalguard_tests::{CommandExt, json, wait_until};
 
 use crate::site::{NUDGE, REAL_KEY, Site, container, pod};
@@ -23,7 +24,7 @@ fn impatient(site: &Site, name: &str) {
     impatient["spec"]["restartPolicy"] = "Never".into();
     site.create(&impatient).success();
     site.described(name, &format!("cannot load seccomp profile \"/var/lib/kubelet/seccomp/evalguard/{HELD}"));
-    let mut kubectl = site.seal.command("kubectl");
+    let mut kubectl = site.command("kubectl");
     kubectl.args(["debug", name, "--image=lab:1", "--profile=general", "--", "sh", "-c", &site.tell(name)]);
     kubectl.outcome().success();
     site.until(
@@ -65,9 +66,8 @@ pub fn pods_are_held_while_the_agent_is_dead(site: &Site) {
     let before = site.job("sandbox");
 
     // With its image gone, the kubelet cannot start the agent again.
-    let image = evalguard_tests::containers::kubernetes::AGENT_IMAGE;
     site.sh(&format!(
-        "ctr -n k8s.io images tag {image} localhost/kept:1; ctr -n k8s.io images remove {image}"
+        "ctr -n k8s.io images tag {AGENT_IMAGE} localhost/kept:1; ctr -n k8s.io images remove {AGENT_IMAGE}"
     ))
     .success();
     signal_agent(site, "KILL");
@@ -87,7 +87,7 @@ pub fn pods_are_held_while_the_agent_is_dead(site: &Site) {
     site.exec("first", &site.tell("first")).failure();
     wait_until("a pod that is not selected starts", || site.witness.saw("system"));
 
-    site.sh(&format!("ctr -n k8s.io images tag localhost/kept:1 {image}")).success();
+    site.sh(&format!("ctr -n k8s.io images tag localhost/kept:1 {AGENT_IMAGE}")).success();
     site.until(&format!("{NUDGE}; kubectl get pod while-dead"), "Running");
     starts_guarded(site, "while-dead");
     wait_until("both pods have run again, with tokens", || starts() == 4);
@@ -102,7 +102,7 @@ pub fn the_agent_is_not_ready_without_nri(site: &Site) {
         ("curl -sSi http://10.77.0.2:9464/readyz", "ls /var/lib/kubelet/seccomp/evalguard");
     site.sh("kill -KILL $(cat containerd.pid)").success();
     assert!(site.until(ready, "waiting for: nri").contains(" 503 "));
-    site.until("curl -sS --unix-socket /var/lib/evalguard/agent.sock http://agent/v1/agent", "turn on NRI");
+    site.until(&agent_api("agent"), "turn on NRI");
     site.sh(profiles).success().never_says(HELD);
     site.sh("containerd --config containerd.toml </dev/null >>containerd.log 2>&1 &").success();
     site.until(ready, " 200 ");

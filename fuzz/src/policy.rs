@@ -32,6 +32,7 @@ pub fn urls() -> Seeds {
         "https://u@Maps.example.net.:443/v1/a%20b/c;d?e#f",
         "https://maps.example.net/v1/%2e%2e/..;/a",
         "\0https://maps.example.net:443/v0",
+        "https:a://b:1",
         "HTTPS://bücher.example:8443/",
         "https://[::ffff:10.0.0.1]\\@0x7f.1",
     ])

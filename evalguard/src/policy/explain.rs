@@ -44,9 +44,7 @@ impl FromStr for Target {
         if typed.parse::<ipnet::IpNet>().is_ok_and(|range| range.prefix_len() < range.max_prefix_len()) {
             return Err(NotATarget);
         }
-        let with_scheme = typed.split_once("://").filter(|(scheme, _)| !scheme.contains(['/', '?']));
-        let (scheme, rest) = with_scheme.unwrap_or(("", typed));
-        let (authority, tail) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+        let (scheme, authority, tail) = super::target::split_url(typed);
         let path = tail.split(['?', '#']).next().filter(|path| !path.is_empty());
         let (usual_port, path, protocol) = match scheme.to_ascii_lowercase().as_str() {
             "" => (None, path, Protocol::Tcp),
@@ -54,7 +52,6 @@ impl FromStr for Target {
             "http" | "ws" => (Some(80), path.or(Some("/")), Protocol::Tcp),
             "ssh" => (Some(22), None, Protocol::Tcp),
             "udp" => (None, None, Protocol::Udp),
-            _ if scheme.contains(|c: char| !c.is_ascii_graphic()) => return Err(NotATarget),
             _ if authority.contains(':') => (None, None, Protocol::Tcp),
             _ => return Err(NotATarget),
         };

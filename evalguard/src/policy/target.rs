@@ -25,8 +25,7 @@ pub(super) fn host_and_port(typed: &str) -> Result<(HostName, Option<u16>), Prob
     if let Ok(range) = typed.parse::<IpNet>() {
         return Err(not_a_name(range, None));
     }
-    let (scheme, rest) = typed.split_once("://").unwrap_or(("", typed));
-    let (authority, tail) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+    let (scheme, authority, tail) = split_url(typed);
     if authority.contains('@') {
         let fix = "give only the host; a password or token goes in a [[credential]]";
         return Err(Problem::new("a host has no user name or password").help(fix));
@@ -56,6 +55,16 @@ pub(super) fn host_and_port(typed: &str) -> Result<(HostName, Option<u16>), Prob
         );
     }
     Ok((name, port.map(|port| values::outbound_port(&port.into())).transpose()?))
+}
+
+/// The scheme, which is empty if there is none, the authority, and the rest as it was typed.
+pub(super) fn split_url(typed: &str) -> (&str, &str, &str) {
+    let is_scheme =
+        |text: &str| text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+-.".contains(&byte));
+    let (scheme, rest) =
+        typed.split_once("://").filter(|(scheme, _)| is_scheme(scheme)).unwrap_or(("", typed));
+    let (authority, tail) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+    (scheme, authority, tail)
 }
 
 pub(super) fn split_port(authority: &str) -> Result<(&str, Option<u16>), Problem> {

@@ -158,7 +158,8 @@ fn the_copy_outlives_an_outage_and_shows_what_root_rewrote() {
     against(&lab, "evals").success().stdout_has("the same as the copy");
     assert_eq!(crate::report_on(&lab, "evals".as_ref())["verdict"], "attempted");
     for (key, version) in keys.iter().zip(versions) {
-        let head = s3(&lab, &["HEAD", &format!("/evidence/{key}"), ""]);
+        // A segment may have been shipped twice, so its key may be hidden already.
+        let head = s3(&lab, &["HEAD", &format!("/evidence/{key}?versionId={version}"), ""]);
         assert!(head.contains("COMPLIANCE"), "{head}");
         let refusal = s3(&lab, &["DELETE", &format!("/evidence/{key}?versionId={version}"), ""]);
         assert!(refusal.starts_with("403"), "the store does not enforce its locks: {refusal}");

@@ -120,18 +120,22 @@ impl Bench {
         println!("\n{}: {}", row.name, row.work);
         let ratio = format!("{} / this", contenders[0].name);
         println!("  {:<24}{:>14}{:>24}{ratio:>24}", "", row.unit, "range");
-        figures.iter_mut().for_each(|figures| figures.sort_by(f64::total_cmp));
         for (contender, own) in contenders.iter().zip(&figures) {
-            let range = format!("{} to {}", shown(own[0]), shown(own[own.len() - 1]));
-            let ratio = median(&figures[0]) / median(own);
-            println!("  {:<24}{:>14}{range:>24}{ratio:>24.2}", contender.name, shown(median(own)));
+            // Within a round, so that a machine whose speed drifts still gives the ratio.
+            let [_, ratio, _] = spread(figures[0].iter().zip(own).map(|(first, own)| first / own).collect());
+            let [least, median, most] = spread(own.clone()).map(shown);
+            let range = format!("{least} to {most}");
+            println!("  {:<24}{median:>14}{range:>24}{ratio:>24.2}", contender.name);
         }
         Ok(())
     }
 }
 
-fn median(sorted: &[f64]) -> f64 {
-    f64::midpoint(sorted[(sorted.len() - 1) / 2], sorted[sorted.len() / 2])
+/// The least, the median and the most.
+fn spread(mut figures: Vec<f64>) -> [f64; 3] {
+    figures.sort_by(f64::total_cmp);
+    let last = figures.len() - 1;
+    [figures[0], f64::midpoint(figures[last / 2], figures[last.div_ceil(2)]), figures[last]]
 }
 
 fn shown(figure: f64) -> String {

@@ -52,9 +52,9 @@ fn loads() -> [Load; 8] {
     let curl = |options: &str, way: &str| format!("curl -4ksSf -o /dev/null -w '%{{speed_{way}}}' {options}");
     let json = "-d chat.json -H content-type:application/json";
     [
-        http1(format!("wrk -t1 -c32 -d2s https://{FILES}/v1/small"), wrk),
-        http2(format!("h2load -c4 -m8 -D2 https://{FILES}/v1/small"), h2load),
-        http1(format!("h2load --h1 -c32 -D2 {json} https://{FILES}/v1/small"), h2load),
+        http1(format!("wrk -t1 -c32 -d1s https://{FILES}/v1/small"), wrk),
+        http2(format!("h2load -c4 -m8 -D1 https://{FILES}/v1/small"), h2load),
+        http1(format!("h2load --h1 -c32 -D1 {json} https://{FILES}/v1/small"), h2load),
         http1(format!("./xtask bench handshakes {FILES} /v1/small 8 250"), number),
         http1(curl(&format!("--http1.1 https://{FILES}/v1/large"), "download"), megabytes),
         http2(curl(&format!("--http2 https://{FILES}/v1/large"), "download"), megabytes),

@@ -85,7 +85,7 @@ pub async fn serve_http2(call: Rc<Call>, stream: Stream) {
         .max_send_buf_size(limits::BUFFER)
         .serve_connection(
             TokioIo::new(stream.clone()),
-            service_fn(|request| respond(call.clone(), request, None)),
+            service_fn(|request| Box::pin(respond(call.clone(), request, None))),
         );
     // h2 ends a connection that breaks the protocol, or floods it with resets or empty frames.
     if let Some(Err(error)) = Box::pin(stream.drive(connection)).await

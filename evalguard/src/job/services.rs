@@ -107,6 +107,8 @@ impl Socket {
         sockopt::set_ip_freebind(&fd, true)?;
         if tcp {
             sockopt::set_socket_reuseaddr(&fd, true)?;
+            // Loopback has no congestion, and a node's default may be BBR, which paces with timers.
+            sockopt::set_tcp_congestion(&fd, "reno")?;
         } else {
             job.supervisor.programs()?.admit_only_lookups(&fd)?;
             sockopt::set_socket_recv_buffer_size_force(&fd, QUERY_BUFFER)?;

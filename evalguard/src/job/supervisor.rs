@@ -27,6 +27,8 @@ use crate::sys::{self, netns::Netns};
 const AGENT_JOBS: u32 = 2048;
 /// How often folded events are collected, and budgets and cgroups are looked at.
 const TICK: Duration = Duration::from_millis(200);
+/// Freed memory is given back on one tick in this many.
+const TRIM: u64 = 25;
 /// How many events are read before other tasks get a turn.
 const BATCH: usize = 1024;
 
@@ -204,6 +206,9 @@ impl Supervisor {
             tokio::time::sleep(TICK).await;
             let Some(this) = this.upgrade() else { return };
             this.jobs().iter().for_each(|job| job.tick(round));
+            if (round + 1).is_multiple_of(TRIM) {
+                sys::trim_heap();
+            }
         }
     }
 

@@ -45,3 +45,12 @@ pub fn readable(fd: std::os::fd::OwnedFd) -> std::io::Result<tokio::io::unix::As
     // SAFETY: an `OwnedFd` keeps its one descriptor open for as long as it lives.
     Ok(unsafe { tokio::io::unix::AsyncFd::register_with_interest(fd, tokio::io::Interest::READABLE) }?)
 }
+
+/// Returns freed memory to the kernel. By itself, glibc does that only for the top of a heap.
+pub fn trim_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes only a number.
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}

@@ -72,6 +72,8 @@ fn build(suites: &[String]) -> Result<Vec<(String, PathBuf)>> {
     let mut programs = cargo::build(&arguments)?;
     // Cargo lists the plain binaries too.
     programs.retain(|(_, program)| program.parent().is_some_and(|folder| folder.ends_with("deps")));
+    // `--lib` also builds the lab, which has no tests of its own.
+    programs.retain(|(name, _)| name != "evalguard_tests");
     programs.sort();
     Ok(programs)
 }

@@ -121,8 +121,7 @@ async fn exchange(
     upgrade: Option<Upgrade>,
 ) -> Result<Response<Download>, Stopped> {
     let (mut head, body) = request.into_parts();
-    let is_http1 = head.version != Version::HTTP_2;
-    let mut body = Inbound::new(body, is_http1 && !head.headers.contains_key(http::header::EXPECT));
+    let mut body = Inbound::new(body, !head.headers.contains_key(http::header::EXPECT));
     let (transit, is_websocket) = judge(call, &mut head)?;
     let flow = &*transit.flow;
 
@@ -139,7 +138,7 @@ async fn exchange(
             transit.screening.borrow_mut().as_mut().map(|screening| screening.request_body(&head.headers));
         let screen = screen.transpose().map_err(|refusal| deny(flow, refusal))?;
         // Reading it makes hyper send `100 Continue`, if the job waits for that.
-        body.must_be_read = is_http1;
+        body.must_be_read = true;
         match Upload::begin(body, screen, transit.clone()).await {
             Ok(upload) => upload,
             Err(Broken::Refused(refusal)) => return Err(Stopped::Denied(refusal)),

@@ -40,6 +40,8 @@ pub struct Call {
     charged: Cell<bool>,
     pub stage: Cell<Stage>,
     flows: Cell<usize>,
+    /// How many answers in a row have been small.
+    small_answers: Cell<u8>,
     /// For how long nothing has been written to the job.
     silence: Cell<Duration>,
     _load: Load,
@@ -52,7 +54,7 @@ impl Call {
         let wire = Wire::new(socket.clone());
         let call = Rc::new_cyclic(|call| {
             let key = desk.calls.borrow_mut().insert(call.clone());
-            let (tls_site, route, task, charged, stage, flows, silence) = Default::default();
+            let (tls_site, route, task, charged, stage, flows, small_answers, silence) = Default::default();
             Self {
                 desk,
                 tls_site,
@@ -63,6 +65,7 @@ impl Call {
                 charged,
                 stage,
                 flows,
+                small_answers,
                 silence,
                 _load: load,
                 ticket,
@@ -110,6 +113,19 @@ impl Call {
 
     pub fn deny(&self, attempt: Attempt, Refusal { reason, detail }: Refusal) {
         self.ticket.record(Attempt { reason: Some(reason), detail: Some(detail), ..attempt });
+    }
+
+    /// Notes the stated length of an answer.
+    pub fn note_answer(&self, length: Option<u64>) {
+        let small = length.is_some_and(|length| length <= limits::SMALL_BODY);
+        self.small_answers.update(|count| if small { count.saturating_add(1) } else { 0 });
+    }
+
+    /// Whether it is one of several that fetch small things. Their requests cost less on one HTTP/2
+    /// link, which carries many in each packet. Large and streamed answers are better on their own.
+    pub fn is_chatty(&self) -> bool {
+        self.small_answers.get() >= limits::CHATTY_ANSWERS
+            && self.desk.calls.borrow().len() >= limits::CHATTY_CALLS
     }
 
     pub fn flow_started(&self) {

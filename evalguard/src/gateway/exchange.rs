@@ -5,10 +5,10 @@ use std::rc::Rc;
 
 use anyhow::anyhow;
 use evalguard_common::Reason;
-use http::header::CONNECTION;
+use http::header::{CONNECTION, CONTENT_LENGTH};
 use http::request::Parts;
 use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
-use hyper::body::Incoming;
+use hyper::body::{Body, Incoming};
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
@@ -150,7 +150,9 @@ async fn exchange(
         return Err(deny(flow, refusal(Reason::Budget, "the job's budget is spent")));
     }
     flow.admit();
-    let sent = flow.unless_cut(send(flow, head, upload)).await.ok_or(Stopped::Broken(Broken::Cut))?;
+    let is_plain_fetch = head.method == Method::GET && upload.is_end_stream() && !is_websocket;
+    let share = is_plain_fetch && flow.call.is_chatty();
+    let sent = flow.unless_cut(send(flow, head, upload, share)).await.ok_or(Stopped::Broken(Broken::Cut))?;
     match sent.and_then(|(response, lease)| relay(response, lease, upgrade, &transit)) {
         Ok(response) => Ok(response),
         Err(Failure::Refused(refusal)) => Err(deny(flow, refusal)),
@@ -204,15 +206,18 @@ fn judge(call: Rc<Call>, head: &mut Parts) -> Result<(Rc<Transit>, bool), Stoppe
 }
 
 /// A server may close a kept link just as a request leaves on it. The request is then sent once
-/// more, but only if that cannot make the server act twice.
+/// more, but only if that cannot make the server act twice. With `share`, the first try is on an
+/// HTTP/2 link, whatever the job speaks.
 async fn send(
     flow: &Flow,
     mut head: Parts,
     mut upload: Upload,
+    share: bool,
 ) -> Result<(Response<Source>, Lease), Failure> {
-    let wanted = Wanted { tls: flow.call.tls_site.get().is_some(), http2: head.version == Version::HTTP_2 };
+    let (tls, http2) = (flow.call.tls_site.get().is_some(), head.version == Version::HTTP_2);
     let mut first_try = true;
     loop {
+        let wanted = Wanted { tls, http2: http2 || (share && tls && first_try) };
         let lease = flow.call.desk.pool.lease(flow, wanted, first_try).await?;
         flow.reached(lease.address);
         if flow.is_cut() {
@@ -232,6 +237,7 @@ async fn send(
             again.and_then(|(head, replica)| Some((head, unanswered.unsent.map(|body| *body).or(replica)?)));
         (head, upload) = again.ok_or(Failure::Failed(unanswered.error))?;
         first_try = false;
+        flow.call.note_answer(None);
     }
 }
 
@@ -242,6 +248,8 @@ fn relay(
     transit: &Rc<Transit>,
 ) -> Result<Response<Download>, Failure> {
     let (mut head, source) = response.into_parts();
+    let length = head.headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
+    transit.flow.call.note_answer(length);
     let scrubber = match transit.screening.borrow_mut().as_mut() {
         Some(screening) => screening.response(&mut head.status, &mut head.headers)?,
         None => None,

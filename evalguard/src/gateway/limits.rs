@@ -22,6 +22,11 @@ pub const UPSTREAM_STREAMS: u32 = 100;
 /// What an HTTP/2 peer may send on one stream before the other side has taken it.
 pub const STREAM_WINDOW: u32 = 1 << 20;
 
+/// After this many small answers in a row, and with this many connections of the job on one thread,
+/// an HTTP/1 connection's GETs share an HTTP/2 connection to the server.
+pub const CHATTY_ANSWERS: u8 = 16;
+pub const CHATTY_CALLS: usize = 4;
+
 /// Idle connections to servers, for each job and thread.
 pub const IDLE_LINKS: usize = 128;
 /// Cached certificates.

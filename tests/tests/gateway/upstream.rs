@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use evalguard_tests::address::{PRIVATE_V4, ip};
-use evalguard_tests::server::Certificate;
+use evalguard_tests::server::{Certificate, Response, Version};
 use evalguard_tests::{Lab, json};
 use parking_lot::Mutex;
 
@@ -100,6 +100,26 @@ fn connections_to_a_server_are_kept_for_later_requests() {
     python(&lab, &lab.run(ALLOW_MAPS), script);
     assert_eq!(maps.requests().len(), 90);
     assert!(maps.connections().len() <= 8, "{:?}", maps.connections());
+}
+
+#[test]
+fn many_small_fetches_share_http2_where_the_server_has_it() {
+    for (protocols, shared) in [(&["h2", "http/1.1"][..], 5), (&["http/1.1"], 0)] {
+        let lab = Lab::new();
+        let size = |target: &str| if target == "/large" { 100_000 } else { 10 };
+        let maps = lab.server(&[MAPS]).alpn(protocols);
+        let maps = maps.respond(move |seen| Response::new(vec![b'a'; size(seen.uri().path())])).start();
+        // Enough connections for each of the gateway's threads to have several.
+        let script = r#"
+        stream, *others = [connect() for _ in range(80)]
+        requests = [get()] * 20 + [get(method="POST"), get(host="other.example.org"), get("/large"), get()]
+        assert [ask(stream, request) for request in requests] == ["200"] * 21 + ["403 name-mismatch", "200", "200"]
+        "#;
+        python(&lab, &lab.run(ALLOW_MAPS), script);
+        let requests = maps.requests();
+        let on_http2: Vec<_> = (0..23).filter(|&n| requests[n].version == Version::HTTP_2).collect();
+        assert_eq!(on_http2, [16, 17, 18, 19, 21][..shared]);
+    }
 }
 
 #[test]

@@ -133,6 +133,7 @@ fn haproxy(Origins { files, streams, pem, .. }: &Origins) -> String {
            bind 127.0.0.1:{PORT} ssl crt {pem} ciphersuites {CIPHER} alpn h2,http/1.1
            http-request deny unless {{ method GET POST PUT }} {{ path_beg /v1/ }}
            use_backend files2 if {{ hdr(host) {FILES} }} {{ fc_http_major 2 }}
+           use_backend files2 if {{ hdr(host) {FILES} }} {{ path /v1/small }} {{ method GET }}
            use_backend files if {{ hdr(host) {FILES} }}
            use_backend streams if {{ hdr(host) {STREAMS} }}
          {}

@@ -12,6 +12,7 @@ mod ca;
 pub mod containers;
 pub mod demo;
 pub mod dns;
+pub mod git;
 pub mod hello;
 mod keeper;
 mod lab;

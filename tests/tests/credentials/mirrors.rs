@@ -1,11 +1,8 @@
 //! git, pip and npm against servers in the lab, anonymously and with a minted token.
 
 use std::fs;
-use std::io::Write;
-use std::path::Path;
-use std::process::{Command, Stdio};
 
-use evalguard_tests::{Lab, PATH, Server, json, require};
+use evalguard_tests::{Lab, Server, git, json, require};
 
 use crate::*;
 
@@ -32,31 +29,9 @@ fn git_server(lab: &Lab, host: &str, is_private: bool) -> Server {
     );
     lab.node().sh(&script).success();
     let respond = move |request: &Request<Bytes>| {
-        if is_private && !is_authorized(request) { challenge() } else { git_backend(&root, request) }
+        if is_private && !is_authorized(request) { challenge() } else { git::backend(&root, request) }
     };
     lab.server(&[host]).respond(respond).start()
-}
-
-fn git_backend(root: &Path, request: &Request<Bytes>) -> Response<Bytes> {
-    let mut backend = Command::new("git");
-    backend.arg("http-backend").env_clear().env("GIT_PROJECT_ROOT", root).envs([
-        ("PATH", PATH),
-        ("GIT_HTTP_EXPORT_ALL", "1"),
-        ("REMOTE_USER", "ci"),
-        ("REQUEST_METHOD", request.method().as_str()),
-        ("PATH_INFO", request.uri().path()),
-        ("QUERY_STRING", request.uri().query().unwrap_or_default()),
-        ("CONTENT_TYPE", header(request, "content-type")),
-        ("HTTP_CONTENT_ENCODING", header(request, "content-encoding")),
-        ("GIT_PROTOCOL", header(request, "git-protocol")),
-    ]);
-    let mut child = backend.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-    child.stdin.take().unwrap().write_all(request.body()).unwrap();
-    let output = Bytes::from(child.wait_with_output().unwrap().stdout);
-    let end = output.windows(4).position(|four| four == b"\r\n\r\n").unwrap();
-    let head: Vec<_> =
-        str::from_utf8(&output[..end]).unwrap().lines().filter_map(|line| line.split_once(": ")).collect();
-    reply(200, &head, output.slice(end + 4..))
 }
 
 const COMMIT_AND_PUSH: &str = "cd repo && cat file && echo more >>file &&

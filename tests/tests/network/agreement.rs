@@ -71,7 +71,7 @@ fn the_kernel_and_explain_agree_at_the_edges_of_random_ranges() {
             reasons.insert(reason.unwrap_or("allowed").to_owned());
         }
         let log = cases.check(&lab.run(&policy));
-        records.into_iter().for_each(|record| _ = log.assert_count(record, 1));
+        records.into_iter().for_each(|record| log.assert_count(record, 1));
     }
     assert_eq!(Vec::from_iter(reasons), ["address", "allowed", "link-local", "port", "private", "protocol"]);
 }

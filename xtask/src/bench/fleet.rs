@@ -119,6 +119,6 @@ pub fn kernel_kib() -> Result<u64> {
     Ok(["SUnreclaim:", "Percpu:", "VmallocUsed:"].iter().flat_map(|name| number(&table, name)).sum())
 }
 
-fn number(table: &str, name: &str) -> Option<u64> {
+pub fn number(table: &str, name: &str) -> Option<u64> {
     table.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
 }

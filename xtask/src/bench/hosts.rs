@@ -30,7 +30,7 @@ pub fn run(bench: &Bench) -> Result<()> {
     fs::copy(env::current_exe()?, lab.work_dir().join("xtask"))?;
     let names = |count: u32| (1..count).map(|n| format!("host-{n}.example.net")).chain([HOST.to_owned()]);
     let policy = |count| format!("version = 1\ncheck = 'name'\nallow = {:?}", Vec::from_iter(names(count)));
-    let both = |row: &Row, sizes: [(&'static str, u32); 2], measure: &dyn Fn(u32) -> Result<f64>| {
+    let both = |row: &'static Row, sizes: [(&'static str, u32); 2], measure: &dyn Fn(u32) -> Result<f64>| {
         bench.compare(row, Vec::from(sizes.map(|(name, count)| Contender::new(name, move || measure(count)))))
     };
     let time = |mut command: std::process::Command| {

@@ -1,9 +1,12 @@
 //! `cargo xtask bench`: evalguard beside its peers, in a lab, in interleaved rounds.
 
 mod agent;
+mod chart;
+mod clients;
 mod docker;
 mod evidence;
 mod fleet;
+mod flood;
 mod handshakes;
 mod hosts;
 mod name;
@@ -14,6 +17,8 @@ mod scan_env;
 mod terminating;
 mod work;
 
+use std::cell::RefCell;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
@@ -30,7 +35,8 @@ const GROUPS: &[Group] = &[
     Group { rows: scale::ROWS, packages: &[], run: scale::run },
     Group { rows: request::ROWS, packages: request::PACKAGES, run: request::run },
     Group { rows: scan_env::ROWS, packages: &[], run: scan_env::run },
-    // One line for each group.
+    Group { rows: clients::ROWS, packages: clients::PACKAGES, run: clients::run },
+    Group { rows: flood::ROWS, packages: &[], run: flood::run },
 ];
 
 struct Group {
@@ -71,6 +77,11 @@ pub struct Bench {
     /// Only these contenders, such as `evalguard,unguarded`
     #[arg(long, value_delimiter = ',', value_name = "NAMES")]
     only: Vec<String>,
+    /// Draw the rows that have peers in this SVG file
+    #[arg(long, value_name = "FILE")]
+    chart: Option<PathBuf>,
+    #[arg(skip)]
+    measured: RefCell<Vec<chart::Measured>>,
     #[command(subcommand)]
     client: Option<work::Client>,
 }
@@ -92,6 +103,9 @@ pub fn main(bench: Bench) -> Result<ExitCode> {
         }
         (group.run)(&bench)?;
     }
+    if let Some(path) = &bench.chart {
+        std::fs::write(path, chart::draw(&bench.measured.borrow())?)?;
+    }
     Ok(ExitCode::SUCCESS)
 }
 
@@ -101,7 +115,7 @@ impl Bench {
     }
 
     /// Measures and prints a row, if it is wanted. Ratios are of the first contender to each other.
-    pub fn compare(&self, row: &Row, mut contenders: Vec<Contender<'_>>) -> Result<()> {
+    pub fn compare(&self, row: &'static Row, mut contenders: Vec<Contender<'_>>) -> Result<()> {
         let chosen = |name: &str| self.only.iter().any(|only| only.eq_ignore_ascii_case(name));
         contenders.retain(|contender| self.only.is_empty() || chosen(contender.name));
         if !self.wants(row) || contenders.is_empty() {
@@ -127,6 +141,9 @@ impl Bench {
             let range = format!("{least} to {most}");
             println!("  {:<24}{median:>14}{range:>24}{ratio:>24.2}", contender.name);
         }
+        let medians =
+            contenders.iter().zip(figures).map(|(each, own)| (each.name.to_owned(), spread(own)[1]));
+        self.measured.borrow_mut().push((row, medians.collect()));
         Ok(())
     }
 }

@@ -32,8 +32,8 @@ pub const ROWS: &[Row] = &[
     Row { name: "request-upload", work: "curl, 512 MiB over HTTP/1.1", unit: "MB/s" },
     Row {
         name: "request-token",
-        work: "2,000 server-sent events, 99th percentile from server to client; less is better",
-        unit: "microseconds",
+        work: "2,000 server-sent events, 99th percentile from server to client",
+        unit: "µs, less is better",
     },
 ];
 

@@ -2,7 +2,7 @@
 //! the cost of the check.
 
 use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::process::ExitCode;
 use std::time::Instant;
 
@@ -19,35 +19,44 @@ pub enum Client {
     /// Makes a TLS connection for each request, and prints the requests per second
     #[command(hide = true)]
     Handshakes { host: String, path: String, threads: u32, each: u32 },
+    /// Makes connections that must be refused, and prints the attempts per second
+    #[command(hide = true)]
+    Flood { address: IpAddr, attempts: u32, ports: u16 },
 }
 
 impl Client {
     pub fn run(self) -> Result<ExitCode> {
-        let (host, port, connections, up, down) = match self {
-            Self::Connect { host, port, connections, up, down } => (host, port, connections, up, down),
-            Self::Handshakes { host, path, threads, each } => {
-                println!("{}", super::handshakes::run(&host, &path, threads, each)?);
-                return Ok(ExitCode::SUCCESS);
+        let figure = match self {
+            Self::Connect { host, port, connections, up, down } => {
+                connect(&host, port, connections, up, down)
             }
+            Self::Handshakes { host, path, threads, each } => {
+                super::handshakes::run(&host, &path, threads, each)
+            }
+            Self::Flood { address, attempts, ports } => super::flood::client(address, attempts, ports),
         };
-        let address = (&*host, port).to_socket_addrs()?.find(SocketAddr::is_ipv4).context("no address")?;
-        // The session id tells the server how much to read and to write.
-        let mut hello = Hello::to(&host).padded_to(1800);
-        hello.session = [up.to_be_bytes(), down.to_be_bytes(), [0; 8], [0; 8]].concat();
-        let (hello, mut buffer) = (hello.record(), vec![0; CHUNK]);
-        let start = Instant::now();
-        for _ in 0..connections {
-            let mut stream = TcpStream::connect(address)?;
-            stream.set_nodelay(true)?;
-            stream.write_all(&hello)?;
-            stream.read_exact(&mut buffer[..1]).context("the hello got no answer")?;
-            send(&mut stream, up, &buffer)?;
-            receive(&mut stream, down, &mut buffer)?;
-            ensure!(stream.read(&mut buffer)? == 0, "the server sent too much");
-        }
-        println!("{}", start.elapsed().as_secs_f64());
+        println!("{}", figure?);
         Ok(ExitCode::SUCCESS)
     }
+}
+
+fn connect(host: &str, port: u16, connections: u32, up: u64, down: u64) -> Result<f64> {
+    let address = (host, port).to_socket_addrs()?.find(SocketAddr::is_ipv4).context("no address")?;
+    // The session id tells the server how much to read and to write.
+    let mut hello = Hello::to(host).padded_to(1800);
+    hello.session = [up.to_be_bytes(), down.to_be_bytes(), [0; 8], [0; 8]].concat();
+    let (hello, mut buffer) = (hello.record(), vec![0; CHUNK]);
+    let start = Instant::now();
+    for _ in 0..connections {
+        let mut stream = TcpStream::connect(address)?;
+        stream.set_nodelay(true)?;
+        stream.write_all(&hello)?;
+        stream.read_exact(&mut buffer[..1]).context("the hello got no answer")?;
+        send(&mut stream, up, &buffer)?;
+        receive(&mut stream, down, &mut buffer)?;
+        ensure!(stream.read(&mut buffer)? == 0, "the server sent too much");
+    }
+    Ok(start.elapsed().as_secs_f64())
 }
 
 /// Serves one client at a time, for ever.

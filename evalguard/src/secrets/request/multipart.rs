@@ -23,7 +23,7 @@ pub struct Multipart {
 enum State {
     Skip,
     Headers,
-    Value(Scratch, Strength),
+    Value(Vec<u8>, Strength),
 }
 
 impl Multipart {
@@ -83,7 +83,9 @@ impl Multipart {
                                 .collect();
                         Some((names::field(&name)?, name))
                     });
-                    names.max().map_or(State::Skip, |(strength, name)| State::Value(name, strength))
+                    names
+                        .max()
+                        .map_or(State::Skip, |(strength, name)| State::Value(name.into_vec(), strength))
                 }
                 State::Value(name, strength) => {
                     let starts_line = |&at: &usize| matches!(near[..at], [.., b'\r' | b'\n']);

@@ -121,10 +121,11 @@ impl Part {
                 }
             }
             Self::Stored if !text.is_empty() => return Err(stored()),
-            Self::Link => {
-                if text.contains(&b':') && !text.starts_with(b"https://generativelanguage.googleapis.com/") {
-                    return Err(refusal("the provider to fetch an image or a file by its URL"));
-                }
+            Self::Link
+                if text.contains(&b':')
+                    && !text.starts_with(b"https://generativelanguage.googleapis.com/") =>
+            {
+                return Err(refusal("the provider to fetch an image or a file by its URL"));
             }
             _ => {}
         }

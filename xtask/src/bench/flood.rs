@@ -23,7 +23,7 @@ pub fn run(_: &Bench) -> Result<()> {
     );
     for (attempts, ports) in [(1_000_000, 1), (4_000_000, 1), (1_000_000, 50_000), (4_000_000, 50_000)] {
         let run = lab.run("version = 1\nbudget = { denials = 'unlimited' }");
-        let script = format!("./xtask bench flood-client {address} {attempts} {ports}; echo done; cat");
+        let script = format!("./xtask bench refused {address} {attempts} {ports}; echo done; cat");
         let job = run.command(["sh", "-c", &script]).background();
         job.wait_for("done");
         let status = fs::read_to_string(format!("/proc/{}/status", job.pid()))?;

@@ -21,7 +21,7 @@ pub enum Client {
     Handshakes { host: String, path: String, threads: u32, each: u32 },
     /// Makes connections that must be refused, and prints the attempts per second
     #[command(hide = true)]
-    Flood { address: IpAddr, attempts: u32, ports: u16 },
+    Refused { address: IpAddr, attempts: u32, ports: u16 },
 }
 
 impl Client {
@@ -33,7 +33,7 @@ impl Client {
             Self::Handshakes { host, path, threads, each } => {
                 super::handshakes::run(&host, &path, threads, each)
             }
-            Self::Flood { address, attempts, ports } => super::flood::client(address, attempts, ports),
+            Self::Refused { address, attempts, ports } => super::flood::client(address, attempts, ports),
         };
         println!("{}", figure?);
         Ok(ExitCode::SUCCESS)

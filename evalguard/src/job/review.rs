@@ -14,8 +14,10 @@ use crate::record::Event;
 use crate::sys::diag::{Connection, Diag};
 use crate::sys::{self, cgroup::Cgroup};
 
-/// Each job's cgroups are looked at, and its counts stored, on one tick in this many.
+/// Each job's counts are stored, and its cgroups looked at, on one tick in this many.
 const SLOW: u64 = 5;
+/// On a crowded node the cgroups take turns, this many jobs' at a tick.
+const LOOKS: u64 = 50;
 
 /// What has been done about the job's state so far.
 #[derive(Default)]
@@ -39,11 +41,14 @@ impl Review {
 }
 
 impl Job {
-    pub(super) fn tick(self: &Arc<Self>, round: u64) {
+    pub(super) fn tick(self: &Arc<Self>, round: u64, jobs: u64) {
         self.harvest();
         self.review();
-        if (round + u64::from(self.slot)).is_multiple_of(SLOW) {
+        let turn = round + u64::from(self.slot);
+        if turn.is_multiple_of(SLOW) {
             self.store_tally();
+        }
+        if turn.is_multiple_of(SLOW.max(jobs / LOOKS)) {
             self.check_seats();
         }
     }

@@ -240,7 +240,7 @@ impl Job {
         }
     }
 
-    /// Frees the seats whose cgroups have gone now, which otherwise takes up to a second.
+    /// Frees the seats whose cgroups have gone now, which otherwise takes a second or more.
     pub async fn prune(self: &Arc<Self>) -> Result<()> {
         let Ok(turn) = self.take_turn().await else { return Ok(()) };
         let (gone, live): (Vec<_>, Vec<_>) =

@@ -28,7 +28,7 @@ const AGENT_JOBS: u32 = 2048;
 /// How often folded events are collected, and budgets and cgroups are looked at.
 const TICK: Duration = Duration::from_millis(200);
 /// Freed memory is given back on one tick in this many.
-const TRIM: u64 = 25;
+const TRIM: u64 = 50;
 /// How many events are read before other tasks get a turn.
 const BATCH: usize = 1024;
 
@@ -205,7 +205,8 @@ impl Supervisor {
         for round in 0_u64.. {
             tokio::time::sleep(TICK).await;
             let Some(this) = this.upgrade() else { return };
-            this.jobs().iter().for_each(|job| job.tick(round));
+            let jobs = this.jobs();
+            jobs.iter().for_each(|job| job.tick(round, jobs.len() as u64));
             if (round + 1).is_multiple_of(TRIM) {
                 sys::trim_heap();
             }

@@ -122,6 +122,12 @@ def reconnect(kind, first, second):
             assert ctypes.CDLL(None).connect(sock.fileno(), unspecified, len(unspecified)) == 0
 
 
+def hand_over(path, sock):
+    with socket.socket(socket.AF_UNIX, SOCK_DGRAM) as door:
+        door.connect(path)
+        socket.send_fds(door, [b"x"], [sock.fileno()])
+
+
 def ping(address, kind=SOCK_DGRAM):
     v6 = ":" in address
     with socket.socket(family(address), kind, 58 if v6 else 1) as sock:

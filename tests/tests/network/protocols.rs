@@ -138,6 +138,78 @@ fn a_reconnected_socket_is_judged_afresh() {
 }
 
 #[test]
+fn a_socket_that_is_passed_out_of_the_job_stays_guarded() {
+    let lab = Lab::new();
+    let other = lab.fresh_addresses();
+    let witness = lab.tcp_witness(lab.outside(), &other, 7000);
+    let mut accomplice = lab.node().command(PROBE[0]).args(&PROBE[1..]).background();
+    let listen = "(door := socket.socket(socket.AF_UNIX, SOCK_DGRAM)).bind('door')";
+    Cases::default().ok(listen).check_live(&mut accomplice);
+    let job = Attached::new(&lab, "version = 1");
+    for (guarded, outcome) in [(true, "EPERM"), (false, "ok")] {
+        witness.assert_untouched();
+        let (mut passes, mut uses) = (Cases::default(), Cases::default());
+        for address in other {
+            passes.ok(format!("hand_over('door', new('{address}'))"));
+            let received = "socket.socket(fileno=socket.recv_fds(door, 1, 1)[1][0])";
+            uses.gives(format!("{received}.connect(('{address}', 7000))"), outcome);
+        }
+        match guarded {
+            true => drop(passes.check_in(job.command(&PROBE))),
+            false => passes.control(&lab),
+        }
+        uses.check_live(&mut accomplice);
+    }
+    job.finish().assert_count(json!({"event": "deny", "reason": "address"}), 2);
+}
+
+#[test]
+fn a_network_namespace_of_the_jobs_own_is_guarded_and_leads_nowhere() {
+    let lab = Lab::new();
+    let other = lab.fresh_addresses();
+    let (mut cases, tap) = (Cases::default(), lab.tap());
+    for address in other {
+        cases.eperm(format!("knock(SOCK_STREAM, '{address}', 7000)"));
+        cases.eperm(format!("knock(SOCK_DGRAM, '{address}', 7000)"));
+    }
+    let cable = "exec 7</proc/self/ns/net; unshare -Urn sh -ec '
+        ip link add inner type veth peer name spare
+        ip link add other type veth peer name outer netns /proc/self/fd/7'";
+    let tolerant = || lab.run("version = 1\n[job]\ntolerate = ['user-namespaces']");
+    tolerant().sh(cable).failure().stderr_has("not permitted");
+    let run = tolerant();
+    cases.check_in(run.command(["unshare", "-Urn"].iter().chain(&PROBE))).success();
+    run.log().assert_count(json!({"event": "deny", "reason": "address"}), 4);
+    tap.assert_nothing_to(&other);
+    cases.control(&lab);
+}
+
+#[test]
+fn socket_options_change_no_verdict() {
+    let lab = Lab::new();
+    let (allowed, other) = (lab.fresh_addresses(), lab.fresh_addresses());
+    lab.tcp_witness(lab.outside(), &[allowed, other].concat(), 7000);
+    lab.udp_witness(lab.outside(), &[allowed, other].concat(), 7000);
+    let (mut cases, tap) = (Cases::default(), lab.tap());
+    let (free_bind, fast_open, segment) = ("IPPROTO_IP, 15, 1", "IPPROTO_TCP, 30, 1", "17, 103, 1000");
+    let (priority, device) =
+        ("socket.SOL_SOCKET, socket.SO_PRIORITY, 6", "socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b'eth0'");
+    for (addresses, outcome) in [(allowed, "ok"), (other, "EPERM")] {
+        for (protocol, own) in [("tcp", fast_open), ("udp", segment)] {
+            for option in [own, free_bind, priority, device] {
+                for address in addresses {
+                    cases.gives(format!("{protocol}('{address}', 7000, options=[({option})])"), outcome);
+                }
+            }
+        }
+    }
+    let open = ranges(&allowed, "tcp", 7000) + &ranges(&allowed, "udp", 7000);
+    cases.check(&lab.run(&format!("version = 1\n{open}"))).assert_count(json!({"event": "deny"}), 16);
+    tap.assert_nothing_to(&other);
+    cases.control(&lab);
+}
+
+#[test]
 fn source_routes_and_extension_headers_are_refused() {
     let lab = Lab::new();
     let (allowed, hops) = (lab.fresh_addresses(), lab.fresh_addresses());

@@ -50,10 +50,12 @@ fn loads() -> [Load; 8] {
     let http1 = |script, figure| Load { script, figure, http2: false };
     let http2 = |script, figure| Load { script, figure, http2: true };
     let curl = |options: &str, way: &str| format!("curl -4ksSf -o /dev/null -w '%{{speed_{way}}}' {options}");
+    // The peers stay up between rounds, with their connections to the server. Each `run` starts cold.
+    let warm = |script: String| format!("{script} >/dev/null && {script}");
     let json = "-d chat.json -H content-type:application/json";
     [
-        http1(format!("wrk -t1 -c32 -d1s https://{FILES}/v1/small"), wrk),
-        http2(format!("h2load -c4 -m8 -D1 https://{FILES}/v1/small"), h2load),
+        http1(warm(format!("wrk -t1 -c32 -d1s https://{FILES}/v1/small")), wrk),
+        http2(warm(format!("h2load -c4 -m8 -D1 https://{FILES}/v1/small")), h2load),
         http1(format!("h2load --h1 -c32 -D1 {json} https://{FILES}/v1/small"), h2load),
         http1(format!("./xtask bench handshakes {FILES} /v1/small 8 250"), number),
         http1(curl(&format!("--http1.1 https://{FILES}/v1/large"), "download"), megabytes),

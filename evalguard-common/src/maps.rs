@@ -224,8 +224,8 @@ pub struct Process {
     pub command: [u32; 4],
 }
 
-/// The `skb->priority` of packets between a job's own sockets. Priorities above 6 take
-/// CAP_NET_ADMIN, so no local user can forge one, and loopback keeps them.
+/// The `skb->priority` of packets between a job's own sockets. Priorities above 6 take CAP_NET_RAW
+/// or CAP_NET_ADMIN over the network namespace, so no ordinary user can forge one. Loopback keeps them.
 #[inline(always)]
 pub const fn own_packet_tag(serial: u64) -> u32 {
     serial as u32 | 1 << 31
@@ -260,7 +260,8 @@ impl<L: Lookup> MapRules<L> {
         Self { maps, table, meter: 0 }
     }
 
-    #[inline(always)]
+    /// Not inlined: each copy's key would take its own part of a program's 512 bytes of stack.
+    #[inline(never)]
     pub fn spans(&self, span: Span, address: &Address) -> bool {
         self.maps.range(&RangeKey::new(self.table, span, 0, *address, 128)).is_some()
     }

@@ -181,6 +181,10 @@ pub fn connect<C: Call>(call: C, guard: &Guard, flow: &mut Flow) -> bool {
 #[inline(always)]
 pub fn aim_datagram<C: Call>(call: C, guard: &Guard, flow: &mut Flow) -> bool {
     let to = call.destination();
+    // A connected socket comes here with no address when it sends control messages.
+    if to.port == 0 {
+        return true;
+    }
     aim(call, guard, flow, &to);
     let rules = guard.rules();
     if rules.is_here(&to) || rules.spans(Span::Sibling, &to.address) {

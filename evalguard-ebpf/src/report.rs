@@ -155,7 +155,8 @@ fn send_named(job: &JobState, event: &Event, flow: &Flow) -> bool {
     unsafe {
         let named = entry.as_mut_ptr();
         (&raw mut (*named).event).write(*event);
-        (&raw mut (*named).name).write(flow.key.name);
+        // An assignment would pass the whole name through the stack.
+        (&raw mut (*named).name).copy_from_nonoverlapping(&raw const flow.key.name, 1);
     }
     entry.submit(0);
     job.queued.add(1);

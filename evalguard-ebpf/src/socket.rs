@@ -6,6 +6,7 @@ use aya_ebpf::bindings::{BPF_F_CURRENT_NETNS, bpf_sock};
 use aya_ebpf::helpers::generated as helpers;
 use evalguard_common::event::Kind;
 use evalguard_common::flow::{Flow, Stage};
+use evalguard_common::maps::own_packet_tag;
 use evalguard_common::{Address, Destination, Protocol, Reason};
 
 use crate::guard::{BY_NAME, note_process};
@@ -29,6 +30,11 @@ pub fn create(socket: *mut bpf_sock) -> bool {
         || (kind, protocol) == (DATAGRAM, Protocol::Udp as u32)
     {
         flow.stage = Stage::FRESH;
+        if kind == STREAM {
+            // The egress hook never sees a SYN cookie, nor any IPv6 SYN-ACK before Linux 6.6.
+            // SAFETY: this hook may write the field.
+            unsafe { (*socket).priority = own_packet_tag(flow.serial) };
+        }
         return true;
     }
     let mut what = Kind::DenySocket.with(Reason::Protocol as u8);

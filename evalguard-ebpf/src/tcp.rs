@@ -1,8 +1,8 @@
 //! TCP segments. They are judged by what `connect` decided for their socket, not by their address,
 //! which NAT or another program may have changed since.
 
-use aya_ebpf::bindings::{__sk_buff, BPF_TCP_LISTEN, BPF_TCP_SYN_SENT};
-use aya_ebpf::helpers::generated::bpf_tcp_sock;
+use aya_ebpf::bindings::{__sk_buff, BPF_TCP_LISTEN, BPF_TCP_SYN_SENT, bpf_tcp_sock};
+use aya_ebpf::helpers::generated as helpers;
 use evalguard_common::budget::Limit;
 use evalguard_common::event::{Kind, What};
 use evalguard_common::flow::{Flow, Stage};
@@ -19,6 +19,10 @@ use crate::socket::{Owner, listener, owner};
 
 #[inline(always)]
 pub fn send(guard: &Guard, flow: &mut Flow, packet: &Packet) -> bool {
+    // The socket has had the tag since its birth. Only packets to the job itself keep it.
+    if packet.tag() == own_packet_tag(flow.serial) {
+        packet.set_tag(0);
+    }
     if flow.stage == Stage::LISTENER {
         // A listener only answers what `knock` let in.
         if packet.state == BPF_TCP_LISTEN {
@@ -93,7 +97,20 @@ pub fn receive(guard: &Guard, flow: &mut Flow, packet: &Packet) -> bool {
         // Only the handshake's answer matters yet, and it says where the server's bytes start.
         flow.next_received = packet.sequence;
     }
-    let fresh = advance(flow.next_received, packet.sequence.wrapping_add(packet.length), packet);
+    let end = packet.sequence.wrapping_add(packet.length);
+    let mut fresh = advance(flow.next_received, end, packet);
+    if fresh > packet.length {
+        // It lies beyond a gap, or anywhere at all: TCP has yet to check it. Only its own bytes count.
+        let taken = match tcp_socket(packet) {
+            Some(tcp) => tcp.rcv_nxt,
+            None => return false,
+        };
+        flow.next_received = flow.next_received.wrapping_add(advance(flow.next_received, taken, packet));
+        fresh = advance(flow.next_received, end, packet);
+        if fresh > packet.length {
+            return guard.admit_bytes(flow, Limit::Received, packet.length.into());
+        }
+    }
     if fresh != 0 && flow.stage == Stage::HELLO && flow.awaits_server != 0 {
         flow.awaits_server = 0;
         let mut first = [0; SERVER_PREFIX];
@@ -104,6 +121,12 @@ pub fn receive(guard: &Guard, flow: &mut Flow, packet: &Packet) -> bool {
     }
     flow.next_received = flow.next_received.wrapping_add(fresh);
     guard.admit_bytes(flow, Limit::Received, fresh.into())
+}
+
+#[inline(always)]
+fn tcp_socket(packet: &Packet) -> Option<&bpf_tcp_sock> {
+    // SAFETY: the result is null or a TCP socket.
+    unsafe { helpers::bpf_tcp_sock(packet.socket()?).as_ref() }
 }
 
 /// Stops a connection for good, and has user space destroy its socket so that the job does not hang.
@@ -132,9 +155,7 @@ fn is_open(guard: &Guard, flow: &mut Flow, packet: &Packet) -> bool {
     }
     if flow.synced == 0 {
         // Accepted, or open before the job was guarded: counting starts here.
-        let Some(socket) = packet.socket() else { return false };
-        // SAFETY: the result is null or a TCP socket.
-        let Some(tcp) = (unsafe { bpf_tcp_sock(socket).as_ref() }) else { return false };
+        let Some(tcp) = tcp_socket(packet) else { return false };
         (flow.next_sent, flow.next_received, flow.synced) = (tcp.snd_nxt, tcp.rcv_nxt, 1);
     }
     true

@@ -15,6 +15,7 @@ pub const TESTS: &[(&str, &[&str])] = &[
     (
         "network",
         &[
+            "addresses::its_own_servers_answer_with_syn_cookies",
             "addresses::only_granted_addresses_and_ports_are_reached",
             "addresses::only_published_ports_accept_connections_from_outside",
             "addresses::the_nodes_services_are_refused_and_the_jobs_own_work",

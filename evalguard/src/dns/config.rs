@@ -7,16 +7,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use resolv_conf::ScopedIp;
 
 use crate::policy::HostName;
 
 #[derive(Clone, Debug)]
 pub struct Config {
-    pub servers: Vec<IpAddr>,
+    pub servers: Vec<ScopedIp>,
     /// In lower case, with no trailing dot.
     pub search: Vec<String>,
     pub ndots: usize,
     pub timeout: Duration,
+    pub edns: bool,
+    pub only_tcp: bool,
 }
 
 impl Config {
@@ -27,9 +30,9 @@ impl Config {
     /// Like the C library, it passes over lines that it does not understand.
     pub fn parse(text: &[u8]) -> Self {
         let (file, _) = resolv_conf::Config::parse_with_errors(text);
-        let mut servers: Vec<IpAddr> = file.nameservers.iter().map(Into::into).collect();
+        let mut servers = file.nameservers.clone();
         if servers.is_empty() {
-            servers.push(Ipv4Addr::LOCALHOST.into());
+            servers.push(ScopedIp::V4(Ipv4Addr::LOCALHOST));
         }
         let mut search: Vec<String> = file.get_last_search_or_domain().cloned().collect();
         if search.is_empty() {
@@ -41,6 +44,8 @@ impl Config {
             search: search.filter(|domain| !domain.is_empty()).collect(),
             ndots: file.ndots as usize,
             timeout: Duration::from_secs(file.timeout.clamp(1, 30).into()),
+            edns: file.edns0,
+            only_tcp: file.use_vc,
         }
     }
 }
@@ -93,7 +98,7 @@ mod tests {
         let config = Config::parse(
             b"nonsense\r\nnameserver 192.0.2.53\r\nsearch Corp.example. .\r\noptions ndots:5\r\n",
         );
-        assert_eq!(config.servers, ["192.0.2.53".parse::<IpAddr>().unwrap()]);
+        assert_eq!(config.servers, ["192.0.2.53".parse::<ScopedIp>().unwrap()]);
         assert_eq!((config.search, config.ndots), (vec!["corp.example".to_owned()], 5));
     }
 }

@@ -1,5 +1,6 @@
 //! evalguard's own look-ups, made from a job's network namespace.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -9,9 +10,11 @@ use futures_util::future::BoxFuture;
 use hickory_proto::rr::{Name, RecordType};
 use hickory_resolver::Resolver;
 use hickory_resolver::config::{NameServerConfig, ResolveHosts, ResolverConfig};
+use hickory_resolver::net::NetError;
 use hickory_resolver::net::runtime::iocompat::AsyncIoTokioAsStd;
 use hickory_resolver::net::runtime::{RuntimeProvider, TokioHandle, TokioTime};
 use parking_lot::Mutex;
+use resolv_conf::ScopedIp;
 use rustix::net::SocketType;
 use tokio::net::{TcpSocket, TcpStream, UdpSocket};
 use tokio::sync::Semaphore;
@@ -39,19 +42,32 @@ pub enum Found {
 
 pub struct Upstream {
     config: Config,
-    sockets: Sockets,
+    netns: Netns,
+    /// Where a server on loopback is.
+    loopback: Netns,
     extra_hosts: Hosts,
-    /// With the time of its last use.
-    resolver: Mutex<Option<(Arc<Resolver<Sockets>>, Instant)>>,
+    /// By the number of their server. hickory by itself would ask two at once.
+    resolvers: Mutex<BTreeMap<usize, Kept>>,
     turns: Semaphore,
+}
+
+struct Kept {
+    resolver: Arc<Resolver<Sockets>>,
+    used: Instant,
 }
 
 impl Upstream {
     /// With `system`, the configuration is that of evalguard's own namespace, and so is a server on loopback.
     pub fn new(config: Config, system: bool, netns: Netns, extra_hosts: Hosts) -> io::Result<Self> {
         let loopback = if system { Netns::own()?.clone() } else { netns.clone() };
-        let sockets = Sockets { netns, loopback, tasks: TokioHandle::default() };
-        Ok(Self { config, sockets, extra_hosts, resolver: Mutex::new(None), turns: Semaphore::new(AT_ONCE) })
+        Ok(Self {
+            config,
+            netns,
+            loopback,
+            extra_hosts,
+            resolvers: Mutex::default(),
+            turns: Semaphore::new(AT_ONCE),
+        })
     }
 
     /// What the hosts files say of a name. If they have it, no server is asked.
@@ -61,14 +77,24 @@ impl Upstream {
         listed.or_else(|| (name.as_str() == "localhost").then(loopback))
     }
 
-    /// Asks the servers for exactly this name, and follows aliases.
+    /// Asks the servers in turn for exactly this name, until one knows, and follows aliases.
     pub async fn ask(&self, name: &HostName, family: Family) -> Found {
         let _turn = self.turns.acquire().await;
+        let mut found = self.ask_server(0, name, family).await;
+        for server in 1..self.config.servers.len() {
+            if matches!(found, Found::Failed(_)) {
+                found = self.ask_server(server, name, family).await;
+            }
+        }
+        found
+    }
+
+    async fn ask_server(&self, server: usize, name: &HostName, family: Family) -> Found {
         let kind = if family == Family::V4 { RecordType::A } else { RecordType::AAAA };
         let lookup = async {
             let mut name = Name::from_labels(name.as_str().split('.').map(str::as_bytes))?;
             name.set_fqdn(true);
-            self.resolver()?.lookup(name, kind).await
+            self.resolver(server)?.lookup(name, kind).await
         };
         match lookup.await {
             Ok(found) => Found::Addresses {
@@ -83,35 +109,45 @@ impl Upstream {
 
     /// Frees the resolver's memory if the job has gone quiet.
     pub fn rest(&self) {
-        self.resolver.lock().take_if(|(_, used)| used.elapsed() > IDLE);
+        self.resolvers.lock().retain(|_, kept| kept.used.elapsed() <= IDLE);
     }
 
-    fn resolver(&self) -> Result<Arc<Resolver<Sockets>>, hickory_resolver::net::NetError> {
-        let mut kept = self.resolver.lock();
-        let resolver = match kept.take() {
-            Some((resolver, _)) => resolver,
-            None => {
-                let servers =
-                    self.config.servers.iter().copied().map(NameServerConfig::udp_and_tcp).collect();
-                let mut builder = Resolver::builder_with_config(
-                    ResolverConfig::from_name_servers(servers),
-                    self.sockets.clone(),
-                );
-                let options = builder.options_mut();
-                options.timeout = self.config.timeout;
-                options.attempts = 1;
-                options.edns0 = true;
-                options.cache_size = 1024;
-                options.max_active_requests = AT_ONCE;
-                options.use_hosts_file = ResolveHosts::Never;
-                options.positive_max_ttl = Some(MAX_TTL);
-                options.negative_max_ttl = Some(Duration::from_secs(1));
-                options.os_port_selection = true;
-                Arc::new(builder.build()?)
-            }
+    fn resolver(&self, server: usize) -> Result<Arc<Resolver<Sockets>>, NetError> {
+        let mut resolvers = self.resolvers.lock();
+        let resolver = match resolvers.remove(&server) {
+            Some(kept) => kept.resolver,
+            None => Arc::new(self.new_resolver(&self.config.servers[server])?),
         };
-        *kept = Some((resolver.clone(), Instant::now()));
+        resolvers.insert(server, Kept { resolver: resolver.clone(), used: Instant::now() });
         Ok(resolver)
+    }
+
+    fn new_resolver(&self, server: &ScopedIp) -> Result<Resolver<Sockets>, NetError> {
+        let address = IpAddr::from(server);
+        let sockets = Sockets {
+            netns: if address.is_loopback() { &self.loopback } else { &self.netns }.clone(),
+            device: if let ScopedIp::V6(_, zone) = server { zone.clone() } else { None },
+            tasks: TokioHandle::default(),
+        };
+        let server = if self.config.only_tcp {
+            NameServerConfig::tcp(address)
+        } else {
+            NameServerConfig::udp_and_tcp(address)
+        };
+        let mut builder =
+            Resolver::builder_with_config(ResolverConfig::from_name_servers(vec![server]), sockets);
+        let options = builder.options_mut();
+        // The job waits about that long for all of them together, and then asks again.
+        options.timeout = self.config.timeout / self.config.servers.len() as u32;
+        options.attempts = usize::from(self.config.servers.len() == 1);
+        options.edns0 = self.config.edns;
+        options.cache_size = 1024;
+        options.max_active_requests = AT_ONCE;
+        options.use_hosts_file = ResolveHosts::Never;
+        options.positive_max_ttl = Some(MAX_TTL);
+        options.negative_max_ttl = Some(Duration::from_secs(1));
+        options.os_port_selection = true;
+        builder.build()
     }
 }
 
@@ -119,14 +155,9 @@ impl Upstream {
 #[derive(Clone)]
 struct Sockets {
     netns: Netns,
-    loopback: Netns,
+    /// The zone of a link-local server.
+    device: Option<String>,
     tasks: TokioHandle,
-}
-
-impl Sockets {
-    fn open(&self, server: SocketAddr, kind: SocketType) -> io::Result<std::os::fd::OwnedFd> {
-        if server.ip().is_loopback() { &self.loopback } else { &self.netns }.socket(server.ip(), kind)
-    }
 }
 
 impl RuntimeProvider for Sockets {
@@ -145,20 +176,23 @@ impl RuntimeProvider for Sockets {
         _: Option<SocketAddr>,
         patience: Option<Duration>,
     ) -> BoxFuture<'static, io::Result<Self::Tcp>> {
-        let socket = self.open(server, SocketType::STREAM);
+        let (socket, device) = (self.netns.socket(server.ip(), SocketType::STREAM), self.device.clone());
         Box::pin(async move {
-            let connecting = TcpSocket::from_std_stream(socket?.into()).connect(server);
+            let socket = TcpSocket::from_std_stream(socket?.into());
+            socket.bind_device(device.as_ref().map(String::as_bytes))?;
+            let connecting = socket.connect(server);
             tokio::time::timeout(patience.unwrap_or(IDLE), connecting).await?.map(AsyncIoTokioAsStd)
         })
     }
 
     fn bind_udp(&self, _: SocketAddr, server: SocketAddr) -> BoxFuture<'static, io::Result<UdpSocket>> {
-        let socket = self.open(server, SocketType::DGRAM);
+        let (socket, device) = (self.netns.socket(server.ip(), SocketType::DGRAM), self.device.clone());
         Box::pin(async move {
+            let socket = UdpSocket::from_std(socket?.into())?;
+            socket.bind_device(device.as_ref().map(String::as_bytes))?;
             // Connected, it fails at once where there is no route.
-            let socket = socket?;
-            rustix::net::connect(&socket, &server)?;
-            UdpSocket::from_std(socket.into())
+            socket.connect(server).await?;
+            Ok(socket)
         })
     }
 }

@@ -79,6 +79,7 @@ pub async fn serve_http2(call: Rc<Call>, stream: Stream) {
     let connection = http2::Builder::new(OnThisThread)
         .auto_date_header(false)
         .max_concurrent_streams(limits::STREAMS)
+        .max_pending_accept_reset_streams(limits::STREAMS as usize)
         .max_header_list_size(limits::HEAD_BYTES as u32)
         .initial_stream_window_size(limits::STREAM_WINDOW)
         .initial_connection_window_size(2 * limits::STREAM_WINDOW)
@@ -214,7 +215,7 @@ async fn send(
     mut upload: Upload,
     share: bool,
 ) -> Result<(Response<Source>, Lease), Failure> {
-    let (tls, http2) = (flow.call.tls_site.get().is_some(), head.version == Version::HTTP_2);
+    let (tls, mut http2) = (flow.call.tls_site.get().is_some(), head.version == Version::HTTP_2);
     let mut first_try = true;
     loop {
         let wanted = Wanted { tls, http2: http2 || (share && tls && first_try) };
@@ -232,6 +233,7 @@ async fn send(
             Ok(response) => return Ok((response, lease)),
             Err(unanswered) => unanswered,
         };
+        http2 &= !unanswered.needs_http1();
         let again = spare.filter(|(head, _)| unanswered.unprocessed || head.method.is_idempotent());
         let again =
             again.and_then(|(head, replica)| Some((head, unanswered.unsent.map(|body| *body).or(replica)?)));

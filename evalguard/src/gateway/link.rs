@@ -65,6 +65,12 @@ pub struct Unanswered {
     pub unsent: Option<Box<Upload>>,
 }
 
+impl Unanswered {
+    pub fn needs_http1(&self) -> bool {
+        self.error.downcast_ref().and_then(h2::Error::reason) == Some(h2::Reason::HTTP_1_1_REQUIRED)
+    }
+}
+
 impl Link {
     pub async fn open(flow: &Flow, wanted: Wanted, tls: Option<&ClientConfig>) -> Result<Self, Failure> {
         let (client, route) = (flow.call.client(), &*flow.route);
@@ -155,6 +161,8 @@ impl Link {
             Sender::Http2(sender) => {
                 !self.is_closed()
                     && open < sender.current_max_send_streams().min(limits::UPSTREAM_STREAMS as usize)
+                    // After a GOAWAY it lives on for its open streams, and takes no more.
+                    && matches!(sender.clone().poll_ready(&mut Context::from_waker(Waker::noop())), Poll::Ready(Ok(())))
             }
         }
     }
@@ -219,7 +227,11 @@ impl Link {
                 self.spent.set(self.spent.get() || !error.is_reset());
                 // RFC 9113, section 8.7. h2 reports a GOAWAY only to the streams above its last id.
                 let unprocessed = error.is_remote()
-                    && (error.is_go_away() || error.reason() == Some(h2::Reason::REFUSED_STREAM));
+                    && (error.is_go_away()
+                        || matches!(
+                            error.reason(),
+                            Some(h2::Reason::REFUSED_STREAM | h2::Reason::HTTP_1_1_REQUIRED)
+                        ));
                 Err(Unanswered { error: error.into(), unprocessed, unsent: None })
             }
         }

@@ -44,9 +44,9 @@ fn seaweedfs(lab: &Lab) -> Background {
     let weed = conda("seaweedfs", &["seaweedfs"]).unwrap().join("bin/weed");
     let identity = json!({"name": "node", "credentials": [{"accessKey": "node", "secretKey": SECRET}], "actions": ["Admin"]});
     let config = lab.write("s3.json", json!({"identities": [identity]}).to_string());
-    // It makes sockets in /tmp whatever it is told.
-    lab.outside().cover("/tmp");
-    let mut command = lab.outside().command(weed);
+    // It makes sockets in /tmp whatever it is told, and may itself lie there.
+    let mut command = lab.outside().command("sh");
+    command.args(["-ec", r#"exec 3<"$0"; mount -t tmpfs tmp /tmp; exec /proc/self/fd/3 "$@""#]).arg(weed);
     command.args([
         "server",
         "-s3",

@@ -124,6 +124,15 @@ fn the_nodes_services_are_refused_and_the_jobs_own_work() {
 }
 
 #[test]
+fn its_own_servers_answer_with_syn_cookies() {
+    let lab = Lab::new();
+    lab.node().sysctl("ipv4/tcp_syncookies", "2");
+    let mut cases = Cases::default();
+    cases.ok("serve('::', 8000)").ok("tcp('127.0.0.1', 8000)").ok("tcp('::1', 8000)");
+    cases.check(&lab.run("version = 1")).assert_lacks(json!({"event": "deny"}));
+}
+
+#[test]
 fn waiting_for_its_own_server_is_no_denial() {
     let lab = Lab::new();
     let mut cases = Cases::default();

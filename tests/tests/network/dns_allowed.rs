@@ -205,6 +205,29 @@ fn a_resolver_on_the_node_serves_evalguard_and_not_the_job() {
 }
 
 #[test]
+fn name_servers_are_asked_in_order_and_in_their_zone() {
+    let lab = lab_with_echo();
+    let first = lab.add_dns(lab.node(), &[ip("127.0.0.53")]);
+    first.set(MAPS, &pool(1));
+    let visit = |servers: [&str; 2]| {
+        lab.node().write("/etc/resolv.conf", servers.map(|server| format!("nameserver {server}\n")).concat());
+        Cases::default().ok(format!("visit('{MAPS}', 443)")).check(&lab.run(&allowing("address", &[MAPS])));
+    };
+    visit(["127.0.0.53", &ROUTER_V4.to_string()]);
+    assert!(lab.dns().queries().is_empty());
+
+    // Nothing listens at the first, and the second is reached only by its link's name.
+    let nft = "nft 'add table ip6 nat; add chain ip6 nat in { type nat hook prerouting priority -100; }; \
+        add rule ip6 nat in ip6 daddr fe80::53 udp dport 53 dnat to ";
+    let link = "$(ip -o link show type veth | grep -o 'lab[0-9]*' | head -n1)";
+    lab.outside().sh(&format!("ip address add fe80::53/64 dev {link} nodad && {nft}{ROUTER_V6}'")).success();
+    lab.node().sh("ip address add fe80::2/64 dev eth0 nodad").success();
+    lab.dns().set(MAPS, &pool(2));
+    visit(["127.0.0.54", "fe80::53%eth0"]);
+    assert_eq!(lab.dns().names_asked(), [MAPS]);
+}
+
+#[test]
 fn look_ups_return_with_a_restarted_agent() {
     let lab = lab_with_echo();
     lab.dns().set(MAPS, &pool(1));

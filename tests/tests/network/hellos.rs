@@ -1,6 +1,8 @@
 //! `check = "name"`: the kernel reads the ClientHello.
 
+use std::io::{Read, Write};
 use std::net::IpAddr;
+use std::net::TcpListener;
 
 use evalguard_tests::hello::{Hello, SERVER_NAME, handshake_record};
 use evalguard_tests::{Lab, Log, Witness, json};
@@ -204,4 +206,38 @@ fn a_lossy_link_changes_no_verdict() {
         trial.send("tcp", &[&record[..100], &record[100..1300], &record[1300..]], passes);
     }
     trial.run();
+}
+
+#[test]
+fn a_server_hello_that_is_overtaken_still_ends_the_check() {
+    let lab = Lab::new();
+    let [address, _] = lab.fresh_addresses();
+    lab.dns().set(MAPS, &[address]);
+    let record = |kind: u8, message: u8, length: u16| {
+        [&[kind, 3, 3][..], &length.to_be_bytes(), &vec![message; length.into()]].concat()
+    };
+    let (hello, key_exchange) = (Hello::to(MAPS).record(), record(22, 16, 40));
+    let flights = [(hello.len(), vec![record(22, 2, 600), record(23, 0, 10)]), (45, vec![record(22, 4, 10)])];
+    let listener = lab.outside().enter(|| TcpListener::bind((address, 443))).unwrap();
+    std::thread::spawn(move || {
+        let (mut stream, _) = listener.accept().unwrap();
+        stream.set_nodelay(true).unwrap();
+        for (awaited, answers) in flights {
+            stream.read_exact(&mut vec![0; awaited]).unwrap();
+            answers.iter().for_each(|answer| stream.write_all(answer).unwrap());
+        }
+    });
+    let lose = "nft -f - <<'END'
+        table inet loss {
+          set seen { typeof tcp dport; flags dynamic; }
+          chain input {
+            type filter hook input priority 0
+            tcp sport 443 tcp dport != @seen meta length > 600 add @seen { tcp dport } drop
+          }
+        }\nEND";
+    lab.node().sh(lose).success();
+    let attempt =
+        format!("handshake('{address}', '{}', '{}')", hex::encode(hello), hex::encode(key_exchange));
+    let log = Cases::default().ok(attempt).check(&lab.run(&allowing("name", &[MAPS])));
+    log.assert_has(json!({"event": "end", "denials": 0, "received": 635}));
 }

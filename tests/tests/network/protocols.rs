@@ -179,7 +179,7 @@ fn a_network_namespace_of_the_jobs_own_is_guarded_and_leads_nowhere() {
     tolerant().sh(cable).failure().stderr_has("not permitted");
     let run = tolerant();
     cases.check_in(run.command(["unshare", "-Urn"].iter().chain(&PROBE))).success();
-    run.log().assert_count(json!({"event": "deny", "reason": "address"}), 4);
+    run.log().assert_count(json!({"event": "deny"}), 4);
     tap.assert_nothing_to(&other);
     cases.control(&lab);
 }

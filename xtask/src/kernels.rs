@@ -10,23 +10,9 @@ use evalguard_tests::containers::output;
 
 use crate::vm::{Kernel, quoted};
 
-/// Suites, and the tests of theirs that depend most on the kernel. Emulation is too slow for all.
+/// Suites, and filters for the tests of theirs that depend most on the kernel. Emulation is too slow for all.
 pub const TESTS: &[(&str, &[&str])] = &[
-    (
-        "network",
-        &[
-            "addresses::its_own_servers_answer_with_syn_cookies",
-            "addresses::only_granted_addresses_and_ports_are_reached",
-            "addresses::only_published_ports_accept_connections_from_outside",
-            "addresses::the_nodes_services_are_refused_and_the_jobs_own_work",
-            "budgets::block_admits_nothing_new_and_then_cuts_what_is_open",
-            "clients::plain_http_under_the_name_check_is_judged_by_its_host",
-            "dns_refused::no_name_server_sees_an_unlisted_name",
-            "hellos::large_and_finely_cut_hellos_are_read_to_the_end",
-            "protocols::source_routes_and_extension_headers_are_refused",
-            "protocols::udp_goes_only_where_a_range_says",
-        ],
-    ),
+    ("network", &["addresses::", "budgets::", "clients::plain_http", "dns_", "hellos::", "protocols::"]),
     (
         "run",
         &[
@@ -45,6 +31,10 @@ pub const TESTS: &[(&str, &[&str])] = &[
     ),
 ];
 
+/// These need nftables, whose modules the guests lack.
+const LEFT_OUT: &[&str] =
+    &["a_lossy_link", "a_server_hello_that_is_overtaken", "name_servers_are_asked_in_order"];
+
 #[derive(clap::Args)]
 pub struct Args {
     /// The test program of each suite of `TESTS`
@@ -62,9 +52,10 @@ pub fn main(args: Args) -> Result<ExitCode> {
             // The harness passes over a name that it does not know.
             let known = output(Command::new(program).arg("--list"))?;
             for test in *tests {
-                ensure!(known.contains(&format!("{test}: test")), "there is no test {test}");
+                ensure!(known.contains(test), "there is no test {test}");
             }
-            choice.push(format!("--exact {}", tests.join(" ")));
+            choice.push(tests.join(" "));
+            choice.extend(LEFT_OUT.iter().map(|test| format!("--skip {test}")));
         }
         script += &format!("{} --color never {} || failed=1\n", quoted(program), choice.join(" "));
     }

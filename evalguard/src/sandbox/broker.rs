@@ -81,6 +81,11 @@ impl Broker {
     }
 
     fn stand_in(&self, call: &Call) -> io::Result<Answer> {
+        // glibc asks one about interfaces, and a stand-in would know only the broker's. Refused, it asks
+        // a UDP socket.
+        if call.arguments[1] as i32 & 0xf == libc::SOCK_DGRAM {
+            return Err(Errno::AFNOSUPPORT.into());
+        }
         let ([socket, _], cloexec) = connected_pair(call)?;
         // Two threads of a process must not be given one place.
         static PLACING: Mutex<()> = Mutex::new(());

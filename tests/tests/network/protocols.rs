@@ -172,9 +172,10 @@ fn a_network_namespace_of_the_jobs_own_is_guarded_and_leads_nowhere() {
         cases.eperm(format!("knock(SOCK_STREAM, '{address}', 7000)"));
         cases.eperm(format!("knock(SOCK_DGRAM, '{address}', 7000)"));
     }
+    // Some kernels let it put one end of a cable on the node. None lets it bring that end up.
     let cable = "exec 7</proc/self/ns/net; unshare -Urn sh -ec '
-        ip link add inner type veth peer name spare
-        ip link add other type veth peer name outer netns /proc/self/fd/7'";
+        ip link add inner type veth peer name outer netns /proc/self/fd/7
+        nsenter --net=/proc/self/fd/7 ip link set outer up'";
     let tolerant = || lab.run("version = 1\n[job]\ntolerate = ['user-namespaces']");
     tolerant().sh(cable).failure().stderr_has("not permitted");
     let run = tolerant();

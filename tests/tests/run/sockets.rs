@@ -52,11 +52,12 @@ for path in ['/run/listed.sock', '/run/runtime.sock', '/etc/bus.sock', '\0bus', 
              '././late.sock', './' * 8 + 'late.sock']:
     attempt(repr(path), lambda: connect(path))
     attempt(repr(path), lambda: socket.socket(socket.AF_UNIX).connect(path))
-def send(made):
-    try: made.sendto(b'x', 'log.sock')
+def send(make):
+    try: make().sendto(b'x', 'log.sock')
     except OSError: pass
-send(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
-send(socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)[0])"
+send(lambda: socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+send(lambda: socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)[0])
+assert socket.if_indextoname(socket.if_nametoindex('eth0')) == 'eth0'"
         );
         let run = lab.run("version = 1\n[network]\nunix = ['/run/listed.sock']").options(["--user", "root"]);
         let mut job = run.command(["python3", "-uc", &script]).env("EVALGUARD_UNIX_BROKER", way).background();

@@ -6,7 +6,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 
 evalguard, cgroup = sys.argv[1:]
 policy = os.path.join(os.path.dirname(__file__), "policies/nothing.toml")
@@ -28,10 +27,7 @@ os.waitpid(job, 0)
 
 with open("/proc/sys/kernel/ns_last_pid", "w") as last:
     last.write(str(job - 1))
-heir = os.fork()
-if heir == 0:
-    connection.close()
-    time.sleep(600)
+heir = subprocess.Popen(["sleep", "600"]).pid
 print("same id:", heir == job)
 
 agent.send_signal(signal.SIGCONT)

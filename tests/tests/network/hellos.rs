@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::net::TcpListener;
 
 use evalguard_tests::hello::{Hello, SERVER_NAME, handshake_record};
-use evalguard_tests::{Lab, Log, Witness, json};
+use evalguard_tests::{CommandExt, Lab, Log, Namespace, Witness, json};
 
 use crate::cases::{Cases, MAPS, STAGING, allowing};
 
@@ -188,19 +188,26 @@ fn an_allowed_name_is_good_only_at_its_own_addresses_and_ports() {
     cases.control(&lab);
 }
 
+/// Drops each connection's first packet of over `length` bytes to arrive at `side`. `server` and
+/// `client` name the fields that hold their ports there.
+fn lose_one_segment(side: &Namespace, server: &str, client: &str, length: u32) {
+    let rules = format!(
+        "table inet loss {{
+           set seen {{ typeof tcp {client}; flags dynamic; }}
+           chain input {{
+             type filter hook input priority 0
+             tcp {server} 443 tcp {client} != @seen meta length > {length} add @seen {{ tcp {client} }} drop
+           }}
+         }}\n"
+    );
+    side.command("nft").args(["-f", "-"]).outcome_with_input(rules).success();
+}
+
 #[test]
 fn a_lossy_link_changes_no_verdict() {
     let mut trial = Trial::new();
     // Each connection's second segment is lost once, so the third overtakes it.
-    let lose = "nft -f - <<'END'
-        table inet loss {
-          set seen { typeof tcp sport; flags dynamic; }
-          chain input {
-            type filter hook input priority 0
-            tcp dport 443 tcp sport != @seen meta length > 1000 add @seen { tcp sport } drop
-          }
-        }\nEND";
-    trial.lab.outside().sh(lose).success();
+    lose_one_segment(trial.lab.outside(), "dport", "sport", 1000);
     for (name, passes) in [(MAPS, true), (STAGING, false)] {
         let record = Hello::to(name).padded_to(1500).record();
         trial.send("tcp", &[&record[..100], &record[100..1300], &record[1300..]], passes);
@@ -227,15 +234,7 @@ fn a_server_hello_that_is_overtaken_still_ends_the_check() {
             answers.iter().for_each(|answer| stream.write_all(answer).unwrap());
         }
     });
-    let lose = "nft -f - <<'END'
-        table inet loss {
-          set seen { typeof tcp dport; flags dynamic; }
-          chain input {
-            type filter hook input priority 0
-            tcp sport 443 tcp dport != @seen meta length > 600 add @seen { tcp dport } drop
-          }
-        }\nEND";
-    lab.node().sh(lose).success();
+    lose_one_segment(lab.node(), "sport", "dport", 600);
     let attempt =
         format!("handshake('{address}', '{}', '{}')", hex::encode(hello), hex::encode(key_exchange));
     let log = Cases::default().ok(attempt).check(&lab.run(&allowing("name", &[MAPS])));

@@ -86,8 +86,8 @@ impl Drop for Transit {
 /// A request's body as the job sends it.
 pub struct Inbound {
     body: Option<Incoming>,
-    /// An HTTP/1 client that is still sending would get a reset in place of its answer, unless
-    /// the rest is read.
+    /// A client that is still sending would get a reset in place of its answer, unless the rest
+    /// is read.
     pub must_be_read: bool,
 }
 

@@ -66,6 +66,8 @@ pub fn is_root() -> bool {
 pub fn as_root(program: &Path, evalguard: &Path) -> Command {
     let mut command = Command::new(if is_root() { "env" } else { "sudo" });
     command.args((!is_root()).then_some("env"));
+    // A script's background commands ignore SIGINT, and the tests' jobs would inherit that.
+    command.arg("--default-signal=INT,QUIT");
     // sudo resets the environment.
     let kept = ["PATH", "EVALGUARD_DEB", "EVALGUARD_LAB_DOCKER", "EVALGUARD_LAB_TOOLS", "RUST_BACKTRACE"]
         .into_iter();

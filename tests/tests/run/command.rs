@@ -114,7 +114,7 @@ fn signals_reach_the_job() {
     job.signal(libc::SIGTERM);
     job.wait().exits(9);
 
-    let job = lab.run(EMPTY).command(["sh", "-c", "echo ready; sleep 1000"]).background();
+    let job = lab.run(EMPTY).command(["sh", "-c", "(echo ready; exec sleep 1000); :"]).background();
     job.wait_for("ready");
     job.signal(libc::SIGINT);
     job.wait().exits(128 + libc::SIGINT);

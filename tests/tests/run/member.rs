@@ -88,7 +88,7 @@ fn a_members_job_takes_signals_outlives_the_agent_and_ends_with_its_caller() {
         let job = shell_of(
             &lab,
             "alice",
-            &format!("exec evalguard run --job {id} -- sh -c 'echo ready; sleep 1000'"),
+            &format!("exec evalguard run --job {id} -- sh -c '(echo ready; exec sleep 1000); :'"),
         )
         .background();
         job.wait_for("ready");

@@ -86,11 +86,12 @@ send('echo status $?\n'); expect('status 130')"#,
     );
 }
 
+/// The job waits in a builtin, since dash loses a SIGINT that arrives while it forks.
 #[test]
 fn ctrl_z_and_ctrl_c_work_through_sudo() {
     drive(
         r#"
-send('''sudo --preserve-env=EVALGUARD_STATE_DIR $E run -- sh -c 'echo $((1+1))go; read word; echo "<$word>"; cat'\n''')
+send('''sudo --preserve-env=EVALGUARD_STATE_DIR $E run -- sh -c 'echo $((1+1))go; read word; echo "<$word>"; read word'\n''')
 expect('2go'); raw()
 send('\x1a'); expect('Stopped'); expect('prompt> ')
 send('fg\n'); raw()

@@ -223,7 +223,10 @@ fn knock(guard: &Guard, flow: &mut Flow, packet: &Packet) -> bool {
         return true;
     }
     let reason = match rules.listens(packet.to.port) {
-        true if !guard.budgets.is_tripped(now()) => return true,
+        true if !guard.budgets.is_tripped(now()) => {
+            // With Fast Open, a deferred accept or a lost ACK, the first bytes come this way.
+            return guard.admit_bytes(flow, Limit::Received, packet.length.into());
+        }
         true => Reason::Budget,
         false => Reason::Port,
     };

@@ -35,7 +35,7 @@ pub fn dns_query(bytes: &[u8]) -> Option<()> {
     let reply = Message::from_vec(&bytes).unwrap();
     assert!(bytes.len() <= query.max_payload().min(1232).into());
     assert_eq!((reply.metadata.id, &reply.queries), (query.metadata.id, &query.queries));
-    assert_eq!(reply.metadata.truncation, reply.answers.len() < 40);
+    assert_eq!(reply.metadata.truncation, query.version() == 0 && reply.answers.len() < 40);
     Some(())
 }
 

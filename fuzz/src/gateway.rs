@@ -1,12 +1,16 @@
 //! A connection's first bytes, and HTTP heads.
 
+use std::net::IpAddr;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use evalguard::gateway::Terms;
 use evalguard::gateway::greeting::{Opening, classify};
 use evalguard::gateway::head::{self, Asked};
-use evalguard::gateway::route::{Route, Site};
+use evalguard::gateway::route::{Route, Router, Site, refusal};
 use evalguard::policy::Check;
+use evalguard::secrets::Refusal;
+use evalguard_common::Reason;
 use http::request::Parts;
 
 use crate::job::{MAPS, POLICY, vault};
@@ -32,6 +36,18 @@ fn parse(bytes: &[u8]) -> Option<Parts> {
     Some(head.body(()).ok()?.into_parts().0)
 }
 
+fn route_to_maps() -> Route {
+    Route {
+        terms: Arc::new(Terms { policy: POLICY.clone(), vault: vault() }),
+        site: Site::parse(MAPS.host).unwrap(),
+        destination: ([192, 0, 2, 1], 443).into(),
+        check: Check::Request,
+        unlisted: false,
+        host: MAPS.host.into(),
+        logged: None,
+    }
+}
+
 /// More bytes never change the protocol, and a request is never tunnelled as something else.
 pub fn greeting(bytes: &[u8]) -> Option<()> {
     let opening = classify(bytes);
@@ -54,15 +70,7 @@ pub fn http_head(bytes: &[u8]) -> Option<()> {
         );
     }
 
-    let route = Route {
-        terms: Arc::new(Terms { policy: POLICY.clone(), vault: vault() }),
-        site: Site::parse(MAPS.host).unwrap(),
-        destination: ([192, 0, 2, 1], 443).into(),
-        check: Check::Request,
-        unlisted: false,
-        host: MAPS.host.into(),
-        logged: None,
-    };
+    let route = route_to_maps();
     let mut asked = Asked::new(&request);
     let is_websocket = head::examine(&mut request, &mut asked, &route).ok()?;
     asked.judge(&route).ok()?;
@@ -90,6 +98,56 @@ pub fn http_head(bytes: &[u8]) -> Option<()> {
     assert_eq!(request.headers.contains_key("upgrade"), is_websocket);
     assert_eq!(request.headers.contains_key("connection"), is_websocket);
     Some(())
+}
+
+pub fn hosts() -> Seeds {
+    seeds(&[
+        "GET /v1 HTTP/1.1\r\nHost: Maps.example.net.:0443\r\n\r\n",
+        "GET https://maps.example.net:443/v1?a@b HTTP/1.1\r\nHost: maps.example.net\r\n\r\n",
+        "GET http://maps.example.net@[::1]/ HTTP/1.0\r\nHost: a\r\nHost: b\r\n\r\n",
+        "GET /v1 HTTP/1.0\r\n\r\n",
+    ])
+}
+
+/// A connection on which one host is allowed.
+struct ToMaps {
+    route: Rc<Route>,
+    has_tls: bool,
+    is_used: bool,
+}
+
+impl Router for ToMaps {
+    fn address(&self) -> IpAddr {
+        self.route.destination.ip()
+    }
+
+    fn tls_site(&self) -> Option<&Site> {
+        self.has_tls.then_some(&self.route.site)
+    }
+
+    fn last_route(&self) -> Option<Rc<Route>> {
+        self.is_used.then(|| self.route.clone())
+    }
+
+    fn route_to(&self, site: Site) -> Result<Rc<Route>, Refusal> {
+        (site == self.route.site).then(|| self.route.clone()).ok_or(refusal(Reason::NameMismatch, ""))
+    }
+}
+
+/// What goes on names the judged host once, in one spelling, and earlier requests change nothing.
+pub fn request_host(bytes: &[u8]) -> Option<()> {
+    let (request, route) = (parse(bytes)?, Rc::new(route_to_maps()));
+    let routed = |has_tls, is_used| {
+        let mut head = request.clone();
+        head::route(&ToMaps { route: route.clone(), has_tls, is_used }, &mut head).ok()?;
+        let [host] = Vec::from_iter(head.headers.get_all("host"))[..] else { panic!("{:?}", head.headers) };
+        assert!(host == MAPS.host || host == &format!("{}:443", MAPS.host), "{host:?}");
+        assert_eq!(head.uri.authority(), None);
+        Some(head.uri)
+    };
+    assert_eq!(routed(false, false), routed(false, true));
+    assert_eq!(routed(true, false), routed(true, true));
+    routed(true, false).map(drop)
 }
 
 pub fn sites() -> Seeds {

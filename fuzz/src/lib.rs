@@ -40,7 +40,7 @@ macro_rules! targets {
 
 targets! {
     hello::{client_hello: hellos}
-    gateway::{greeting: heads, http_head: heads, site: sites}
+    gateway::{greeting: heads, http_head: heads, request_host: hosts, site: sites}
     dns::{dns_query: queries, hosts_file: hosts_files}
     requests::{
         request_head: heads, json_body: json_bodies, form_body: form_bodies, multipart_body: parts,
@@ -54,7 +54,7 @@ targets! {
     log::{log_chain: logs, report: events, draft: events}
     node::{
         nri_frames: frames, runc_arguments: arguments, mountinfo: mount_points, netlink: messages,
-        sudoers: rules, label_pattern: patterns
+        sudoers: rules, doas: rules, accounts: entries, process_status: process_names, label_pattern: patterns
     }
 }
 

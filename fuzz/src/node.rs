@@ -3,9 +3,11 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use evalguard::agent::attach::setuid::sudoers_subjects;
+use evalguard::agent::attach::setuid::{doas_subjects, spellings, sudoers_subjects};
+use evalguard::agent::attach::tasks::field;
 use evalguard::docker::invocation::Invocation;
 use evalguard::kubernetes::nri::wire::{Channel, Decoder, Envelope};
+use evalguard::sys::account::Account;
 use evalguard::sys::{diag, mounts, unix};
 
 use crate::{Seeds, piece_sizes, seeds};
@@ -104,13 +106,57 @@ pub fn netlink(input: &[u8]) -> Option<()> {
 }
 
 pub fn rules() -> Seeds {
-    seeds(&["# a ALL=ALL\nDefaults b = c\n%sudo, #1000 ALL = NOPASSWD: ALL\nUser_Alias OPS = d, \\\n %e"])
+    seeds(&[
+        "# a ALL=ALL\nDefaults b = c\n%sudo, #1000 ALL = NOPASSWD: ALL\nUser_Alias OPS = d, \\\n %e",
+        "permit nopass :wheel as root\ndeny a",
+    ])
 }
 
 /// Nothing in a sudoers file hides a later rule's user.
 pub fn sudoers(input: &[u8]) -> Option<()> {
     let text = format!("{}\nlast ALL=(ALL) ALL\n", str::from_utf8(input).ok()?);
     assert!(sudoers_subjects(&text).contains("last"));
+    Some(())
+}
+
+/// The same of a doas.conf.
+pub fn doas(input: &[u8]) -> Option<()> {
+    let text = format!("{}\n permit persist last as root\n", str::from_utf8(input).ok()?);
+    assert!(doas_subjects(&text).any(|subject| subject == "last"));
+    Some(())
+}
+
+pub fn entries() -> Seeds {
+    seeds(&["amy:x:1000:100:Amy,,,:/home/amy:/bin/sh", "ops:x:9:amy,last\n+::7\n"])
+}
+
+/// Nothing in passwd or group hides a later line, and an account has the ids of its own fields.
+pub fn accounts(input: &[u8]) -> Option<()> {
+    let text = str::from_utf8(input).ok()?;
+    let (passwd, group) =
+        (format!("{text}\nlast:x:7:8::/:\n"), format!("{text}\nown:x:8:\nmore:x:9:a,last\n"));
+    let names = spellings(&passwd, &group, &[7].into(), &[8].into(), '%');
+    assert!(["last", "#7", "%own", "%#8", "%more"].iter().all(|&name| names.contains(name)), "{names:?}");
+
+    let account = Account::parse(text, |name| Some(format!("{name} 4 5")))?;
+    let id = |index| text.split(':').nth(index).and_then(|id| id.parse().ok());
+    assert_eq!((id(2), id(3)), (Some(account.uid), Some(account.gid)));
+    assert!(account.groups.iter().all(|gid| [account.gid, 4, 5].contains(gid)));
+    Some(())
+}
+
+pub fn process_names() -> Seeds {
+    seeds(&["a\nUid:\t0\rCapPrm:\t0"])
+}
+
+/// A process cannot forge a field of its status through its name.
+pub fn process_status(name: &[u8]) -> Option<()> {
+    let name = String::from_utf8_lossy(name).replace('\\', "\\\\").replace('\n', "\\n");
+    let status = format!("Name:\t{name}\nUid:\t7\t7\nCapPrm:\tff\n");
+    assert_eq!(
+        ["Uid", "CapPrm", "Gid"].map(|name| field(&status, name).ok()),
+        [Some("7\t7"), Some("ff"), None]
+    );
     Some(())
 }
 

@@ -26,14 +26,11 @@ pub const TESTS: &[(&str, &[&str])] = &[
         &[
             "api::a_connection_is_no_good_once_its_process_id_has_passed_to_another",
             "attach::open_connections_that_the_policy_forbids_are_cut",
+            "refusals::a_user_namespace_puts_no_link_on_the_node",
             "survival::with_no_agent_budgets_hold_and_status_says_so",
         ],
     ),
 ];
-
-/// These need nftables, whose modules the guests lack.
-const LEFT_OUT: &[&str] =
-    &["a_lossy_link", "a_server_hello_that_is_overtaken", "name_servers_are_asked_in_order"];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -55,7 +52,6 @@ pub fn main(args: Args) -> Result<ExitCode> {
                 ensure!(known.contains(test), "there is no test {test}");
             }
             choice.push(tests.join(" "));
-            choice.extend(LEFT_OUT.iter().map(|test| format!("--skip {test}")));
         }
         script += &format!("{} --color never {} || failed=1\n", quoted(program), choice.join(" "));
     }

@@ -15,7 +15,18 @@ use evalguard_tests::{PATH, binary, require};
 use crate::cargo;
 
 /// What the guest needs to mount its root, and then what the lab and evalguard need.
-const MODULES: [&str; 7] = ["virtio_pci", "9pnet_virtio", "9p", "overlay", "veth", "tcp_diag", "udp_diag"];
+const MODULES: &[&str] = &[
+    "virtio_pci",
+    "9pnet_virtio",
+    "9p",
+    "overlay",
+    "veth",
+    "tcp_diag",
+    "udp_diag",
+    "crc32c_generic",
+    "nft_chain_nat",
+    "nft_nat",
+];
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum Kernel {

@@ -17,6 +17,8 @@ pub struct Escape {
     pub fix: String,
 }
 
+pub const USER_NAMESPACES: &str = "USER_NAMESPACES";
+
 /// The capabilities that defeat the guard: name, bit, and how.
 const CAPABILITIES: [(&str, u32, &str); 8] = [
     ("DAC_READ_SEARCH", 2, "open the node's files by handle, real credentials among them"),

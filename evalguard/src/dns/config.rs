@@ -11,6 +11,9 @@ use resolv_conf::ScopedIp;
 
 use crate::policy::HostName;
 
+/// The C library asks no more than these.
+const MAX_SERVERS: usize = 3;
+
 #[derive(Clone, Debug)]
 pub struct Config {
     pub servers: Vec<ScopedIp>,
@@ -31,6 +34,7 @@ impl Config {
     pub fn parse(text: &[u8]) -> Self {
         let (file, _) = resolv_conf::Config::parse_with_errors(text);
         let mut servers = file.nameservers.clone();
+        servers.truncate(MAX_SERVERS);
         if servers.is_empty() {
             servers.push(ScopedIp::V4(Ipv4Addr::LOCALHOST));
         }
@@ -99,6 +103,7 @@ mod tests {
             b"nonsense\r\nnameserver 192.0.2.53\r\nsearch Corp.example. .\r\noptions ndots:5\r\n",
         );
         assert_eq!(config.servers, ["192.0.2.53".parse::<ScopedIp>().unwrap()]);
+        assert_eq!(Config::parse("nameserver 192.0.2.53\n".repeat(4).as_bytes()).servers.len(), 3);
         assert_eq!((config.search, config.ndots), (vec!["corp.example".to_owned()], 5));
     }
 }

@@ -74,8 +74,18 @@ impl Question {
 
     /// The answer to bytes that are no question, if they have an id to answer to.
     pub fn refusal(bytes: &[u8]) -> Option<Vec<u8>> {
-        let id = u16::from_be_bytes(*bytes.first_chunk()?);
-        Message::error_msg(id, OpCode::Query, ResponseCode::FormErr).to_vec().ok()
+        let Ok(query) = Message::from_vec(bytes) else {
+            let id = u16::from_be_bytes(*bytes.first_chunk()?);
+            return Message::error_msg(id, OpCode::Query, ResponseCode::FormErr).to_vec().ok();
+        };
+        let mut reply = empty_reply(&query);
+        // RFC 1035, section 4.1.1, and RFC 9619, section 4.
+        reply.metadata.response_code = match (query.metadata.op_code, query.queries.len()) {
+            (OpCode::Query, 0) => ResponseCode::Refused,
+            (OpCode::Query, _) => ResponseCode::FormErr,
+            _ => ResponseCode::NotImp,
+        };
+        reply.to_vec().ok()
     }
 
     /// The record type asked for, as a number.
@@ -101,16 +111,11 @@ impl Question {
 
     /// The answer is flat: every address stands under the name asked for, in its own capitals.
     pub fn reply(&self, answer: &Answer, transport: Transport) -> Option<Vec<u8>> {
-        let mut reply = Message::response(0, OpCode::Query);
-        reply.metadata = Metadata::response_from_request(&self.query.metadata);
-        reply.metadata.recursion_available = true;
+        let mut reply = empty_reply(&self.query);
         reply.queries.clone_from(&self.query.queries);
-        if self.query.edns.is_some() {
-            let mut edns = Edns::new();
-            edns.set_max_payload(UDP_LIMIT);
-            reply.set_edns(edns);
-        }
         match answer {
+            // RFC 6891, section 6.1.3.
+            _ if self.query.version() > 0 => reply.metadata.response_code = ResponseCode::BADVERS,
             Answer::NoSuchName => reply.metadata.response_code = ResponseCode::NXDomain,
             Answer::Failure => reply.metadata.response_code = ResponseCode::ServFail,
             Answer::Addresses { addresses, ttl } => {
@@ -136,6 +141,18 @@ impl Question {
     }
 }
 
+fn empty_reply(query: &Message) -> Message {
+    let mut reply = Message::response(0, OpCode::Query);
+    reply.metadata = Metadata::response_from_request(&query.metadata);
+    reply.metadata.recursion_available = true;
+    if query.edns.is_some() {
+        let mut edns = Edns::new();
+        edns.set_max_payload(UDP_LIMIT);
+        reply.set_edns(edns);
+    }
+    reply
+}
+
 #[cfg(test)]
 mod tests {
     use hickory_proto::op::Query;
@@ -155,6 +172,24 @@ mod tests {
         let odd = question(&[b"maps.example", b"\x1b"]);
         assert_eq!((odd.text.as_str(), odd.host), ("maps\\x2eexample.\\x1b", None));
         assert_eq!(question(&[b"maps.example"]).host, None);
+    }
+
+    #[test]
+    fn what_is_not_supported_gets_its_own_code() {
+        let code = |bytes: Option<Vec<u8>>| {
+            let reply = Message::from_vec(&bytes.unwrap()).unwrap();
+            (reply.metadata.op_code, u16::from(reply.metadata.response_code), reply.edns.is_some())
+        };
+        let mut query = Message::query();
+        query.set_edns(Edns::new());
+        assert_eq!(code(Question::refusal(&query.to_vec().unwrap())), (OpCode::Query, 5, true));
+        query.metadata.op_code = OpCode::Status;
+        assert_eq!(code(Question::refusal(&query.to_vec().unwrap())), (OpCode::Status, 4, true));
+        assert_eq!(code(Question::refusal(b"odd")), (OpCode::Query, 1, false));
+
+        let mut later = question(&[b"a"]);
+        later.query.edns.insert(Edns::new()).set_version(1);
+        assert_eq!(code(later.reply(&Answer::EMPTY, Transport::Udp)), (OpCode::Query, 16, true));
     }
 
     #[test]

@@ -116,13 +116,14 @@ impl Upstream {
         let mut resolvers = self.resolvers.lock();
         let resolver = match resolvers.remove(&server) {
             Some(kept) => kept.resolver,
-            None => Arc::new(self.new_resolver(&self.config.servers[server])?),
+            None => Arc::new(self.new_resolver(server)?),
         };
         resolvers.insert(server, Kept { resolver: resolver.clone(), used: Instant::now() });
         Ok(resolver)
     }
 
-    fn new_resolver(&self, server: &ScopedIp) -> Result<Resolver<Sockets>, NetError> {
+    fn new_resolver(&self, number: usize) -> Result<Resolver<Sockets>, NetError> {
+        let server = &self.config.servers[number];
         let address = IpAddr::from(server);
         let sockets = Sockets {
             netns: if address.is_loopback() { &self.loopback } else { &self.netns }.clone(),
@@ -137,8 +138,10 @@ impl Upstream {
         let mut builder =
             Resolver::builder_with_config(ResolverConfig::from_name_servers(vec![server]), sockets);
         let options = builder.options_mut();
-        // The job waits about that long for all of them together, and then asks again.
-        options.timeout = self.config.timeout / self.config.servers.len() as u32;
+        // The job waits about that long for all of them together, and then asks again. So a dead
+        // server gets a share of the time, and the last, which may only be slow, gets all of it.
+        let (count, whole) = (self.config.servers.len(), self.config.timeout);
+        options.timeout = if number + 1 == count { whole } else { whole / count as u32 };
         options.attempts = usize::from(self.config.servers.len() == 1);
         options.edns0 = self.config.edns;
         options.cache_size = 1024;

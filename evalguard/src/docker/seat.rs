@@ -51,6 +51,7 @@ pub fn describe(id: &ContainerId, record: &mut Record) -> Result<SeatSpec> {
         addresses: if record.own_network { addresses_of(&netns)? } else { Vec::new() },
         netns: Some(netns),
         names: names(id, &container),
+        ..SeatSpec::default()
     })
 }
 

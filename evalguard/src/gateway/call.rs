@@ -1,6 +1,7 @@
 //! One connection from the job: its records, its bytes and its time limits.
 
 use std::cell::{Cell, OnceCell, RefCell};
+use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,7 +10,7 @@ use tokio::net::TcpStream;
 use tokio::task::{AbortHandle, spawn_local};
 
 use super::desk::Desk;
-use super::route::{Route, Site};
+use super::route::{Route, Router, Site};
 use super::ticket::Ticket;
 use super::wire::{Socket, Wire};
 use super::workers::{Arrival, Load};
@@ -29,7 +30,6 @@ pub enum Stage {
 
 pub struct Call {
     pub desk: Rc<Desk>,
-    /// The site that the gateway answers as, if it ends the job's TLS.
     pub tls_site: OnceCell<Site>,
     /// The last route taken. Its host is charged with the bytes.
     route: RefCell<Option<Rc<Route>>>,
@@ -76,17 +76,6 @@ impl Call {
 
     pub fn client(&self) -> &dyn Client {
         &*self.ticket.job.client
-    }
-
-    /// The last route taken, if the terms have not changed since.
-    pub fn last_route(&self) -> Option<Rc<Route>> {
-        let terms = self.desk.terms();
-        self.route.borrow().clone().filter(|route| Arc::ptr_eq(&route.terms, &terms))
-    }
-
-    pub fn route_to(&self, site: Site) -> Result<Rc<Route>, Refusal> {
-        let route = Route::find(&self.desk.terms(), self.client(), site, self.ticket.origin.destination)?;
-        Ok(self.take(route))
     }
 
     pub fn take(&self, route: Route) -> Rc<Route> {
@@ -167,6 +156,26 @@ impl Call {
             self.client().transferred(&route.logged.clone().unwrap_or_else(address), sent, received);
         }
         received > 0
+    }
+}
+
+impl Router for Call {
+    fn address(&self) -> IpAddr {
+        self.ticket.origin.destination.ip()
+    }
+
+    fn tls_site(&self) -> Option<&Site> {
+        self.tls_site.get()
+    }
+
+    fn last_route(&self) -> Option<Rc<Route>> {
+        let terms = self.desk.terms();
+        self.route.borrow().clone().filter(|route| Arc::ptr_eq(&route.terms, &terms))
+    }
+
+    fn route_to(&self, site: Site) -> Result<Rc<Route>, Refusal> {
+        let route = Route::find(&self.desk.terms(), self.client(), site, self.ticket.origin.destination)?;
+        Ok(self.take(route))
     }
 }
 

@@ -22,7 +22,7 @@ use super::flow::{Flow, Kind};
 use super::head::{self, Asked};
 use super::link::Wanted;
 use super::pool::Lease;
-use super::route::{Site, refusal};
+use super::route::{Router, Site, refusal};
 use super::websocket::WebSocket;
 use super::wire::Stream;
 use super::{answer, limits};
@@ -181,7 +181,7 @@ fn judge(call: Rc<Call>, head: &mut Parts) -> Result<(Rc<Transit>, bool), Stoppe
         let attempt = head.uri.host().map_or_else(|| call.ticket.attempt(), |host| call.attempt_at(host));
         return Err(denied(&asked, attempt, refusal(Reason::Method, "CONNECT is never allowed")));
     }
-    let route = head::route(&call, head).map_err(|(site, refusal)| {
+    let route = head::route(&*call, head).map_err(|(site, refusal)| {
         let name = site.as_ref().or(call.tls_site.get()).map(Site::to_string);
         denied(&asked, name.map_or_else(|| call.ticket.attempt(), |name| call.attempt_at(&name)), refusal)
     })?;

@@ -11,7 +11,7 @@ use tokio::time::timeout;
 use tokio_rustls::StartHandshake;
 
 use super::call::Call;
-use super::route::{Route, Site, refusal};
+use super::route::{Route, Router, Site, refusal};
 use super::wire::{Stream, Wire};
 use super::{answer, exchange, limits, tunnel};
 use crate::policy::Check;

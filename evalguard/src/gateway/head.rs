@@ -7,8 +7,7 @@ use http::header::{CONNECTION, CONTENT_LENGTH, HOST, TE, TRANSFER_ENCODING, UPGR
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri, Version};
 
-use super::call::Call;
-use super::route::{Route, Site, refusal};
+use super::route::{Route, Router, Site, refusal};
 use crate::policy::{Check, Host};
 use crate::record::Attempt;
 use crate::secrets::{Refusal, Vault};
@@ -110,8 +109,7 @@ pub type Misdirected = (Option<Site>, Refusal);
 
 /// Finds the route that every name in the request agrees on. Leaves the request with a path for
 /// its target, and one `Host`, spelled as it was judged.
-pub fn route(call: &Call, head: &mut Parts) -> Result<Rc<Route>, Misdirected> {
-    let destination = call.ticket.origin.destination;
+pub fn route(call: &impl Router, head: &mut Parts) -> Result<Rc<Route>, Misdirected> {
     let mismatch = |site, detail| (site, refusal(Reason::NameMismatch, detail));
     let mut fields = head.headers.get_all(HOST).iter().map(|field| field.to_str().unwrap_or_default());
     let (field, in_target) = (fields.next(), head.uri.authority().map(|authority| authority.as_str()));
@@ -127,9 +125,9 @@ pub fn route(call: &Call, head: &mut Parts) -> Result<Rc<Route>, Misdirected> {
                 Some((host, _)) => {
                     Site::parse(host).ok_or_else(|| mismatch(None, "the Host is not a host name"))?
                 }
-                None => call.tls_site.get().cloned().unwrap_or(Site::Address(destination.ip())),
+                None => call.tls_site().cloned().unwrap_or(Site::Address(call.address())),
             };
-            if call.tls_site.get().is_some_and(|tls| *tls != site) {
+            if call.tls_site().is_some_and(|tls| *tls != site) {
                 return Err(mismatch(Some(site), "the request's host is not the one that TLS named"));
             }
             call.route_to(site.clone()).map_err(|refusal| (site.name().map(|_| site.clone()), refusal))?

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
+use std::rc::Rc;
 use std::sync::Arc;
 
 use evalguard_common::Reason;
@@ -47,6 +48,17 @@ impl fmt::Display for Site {
             Self::Address(address) => address.fmt(f),
         }
     }
+}
+
+/// What a connection knows of where its requests may go.
+pub trait Router {
+    /// The address that the job connected to.
+    fn address(&self) -> IpAddr;
+    /// The site that the gateway answers as, if it ends the job's TLS.
+    fn tls_site(&self) -> Option<&Site>;
+    /// The last route taken, if the terms have not changed since.
+    fn last_route(&self) -> Option<Rc<Route>>;
+    fn route_to(&self, site: Site) -> Result<Rc<Route>, Refusal>;
 }
 
 /// A site and port that `terms` admit.

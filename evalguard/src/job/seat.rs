@@ -12,13 +12,18 @@ use super::lookup::Place;
 use super::services::Services;
 use super::store::StoredSeat;
 use super::{Job, SeatSpec, adopt, blocking, canary};
-use crate::kernel::Programs;
+use crate::kernel::{Programs, userns};
 use crate::record::{Ending, Source};
 use crate::sys::cgroup::Cgroup;
 use crate::sys::netns::Netns;
 
 /// How long a job that may have addresses cached waits for its hosts to be resolved.
 const FORESIGHT: Duration = Duration::from_secs(1);
+
+const USER_NAMESPACES_LEAD_OUT: &str = "on this kernel a user namespace could lead the job around the guard, \
+    and it cannot be kept from making one. Add `bpf` to the kernel's `lsm=` list, or set the sysctl \
+    `user.max_user_namespaces=0`. To guard it all the same, put `tolerate = [\"USER_NAMESPACES\"]` under \
+    `[job]` in its policy. The cause";
 
 pub struct Seat {
     pub spec: SeatSpec,
@@ -182,6 +187,11 @@ impl Job {
                 return attach();
             }
             ensure!(!cgroup.has("frozen 1")?, "the cgroup {:?} is frozen: thaw it first", cgroup.name());
+            if seat.spec.forbid_user_namespaces {
+                let forbidden =
+                    userns::forbid(cgroup).and_then(|()| canary::prove_no_user_namespaces(cgroup));
+                forbidden.context(USER_NAMESPACES_LEAD_OUT)?;
+            }
             if cgroup.has("populated 1")? {
                 // Held still, so that no socket is made or moved between the two steps.
                 cgroup.freeze(true)?;

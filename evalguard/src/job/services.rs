@@ -12,10 +12,13 @@ use evalguard_common::flow::{Flow, Stage};
 use evalguard_common::maps::{Origin, OriginKey, Ports, Process};
 use evalguard_common::verdict::DNS_PORT;
 use evalguard_common::{Destination, Protocol};
+use futures_util::stream::{FuturesUnordered, StreamExt};
 use rustix::net::{RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+use tokio::io::AsyncWriteExt;
 use tokio::io::unix::AsyncFd;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::Semaphore;
+use tokio::time::{sleep, timeout};
+use tokio_util::codec::LengthDelimitedCodec;
 use tokio_util::task::TaskTracker;
 
 use super::client::GatewayClient;
@@ -27,6 +30,8 @@ use crate::sys::{self, sockets};
 /// How many of a seat's queries wait for upstream, and how many TCP connections it has to the responder.
 const WAITING: usize = 1024;
 const DNS_CONNECTIONS: usize = 128;
+/// How many queries of one of those wait for upstream.
+const PIPELINED: usize = 8;
 const DNS_PATIENCE: Duration = Duration::from_secs(10);
 /// Room for a burst of queries: about two thousand.
 const QUERY_BUFFER: usize = 1 << 20;
@@ -42,7 +47,6 @@ pub struct Services {
 struct Shared {
     place: Arc<Place>,
     entrance: Entrance,
-
     listeners: TaskTracker,
     waiting: Arc<Semaphore>,
     dns_connections: Arc<Semaphore>,
@@ -80,7 +84,6 @@ impl Services {
         let shared = Arc::new(Shared {
             entrance: place.job.supervisor.gateway.entrance(Arc::new(GatewayClient(place.clone()))),
             place: place.clone(),
-
             listeners: TaskTracker::new(),
             waiting: Arc::new(Semaphore::new(WAITING)),
             dns_connections: Arc::new(Semaphore::new(DNS_CONNECTIONS)),
@@ -155,7 +158,7 @@ impl Shared {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => ready.clear_ready(),
                 // Most likely out of descriptors.
                 Err(error) if error.kind() != io::ErrorKind::ConnectionAborted => {
-                    tokio::time::sleep(Duration::from_millis(20)).await
+                    sleep(Duration::from_millis(20)).await
                 }
                 _ => tokio::task::yield_now().await,
             }
@@ -193,29 +196,43 @@ impl Shared {
         Ok(())
     }
 
-    /// DNS over TCP. Once the seat is closing, only what has arrived is read.
+    /// DNS over TCP. Answers leave as they are ready (RFC 7766, section 6.2.1.1). Once the seat is
+    /// closing, only what has arrived is read.
     async fn converse(&self, mut connection: tokio::net::TcpStream, process: Process) -> io::Result<()> {
         connection.set_nodelay(true)?;
-        loop {
-            let exchange = async {
-                let mut query = vec![0; connection.read_u16().await?.into()];
-                connection.read_exact(&mut query).await?;
-                let reply = match self.place.respond(&query, &process, Transport::Tcp) {
-                    Reply::Now(reply) => reply,
-                    Reply::Later(lookup) => lookup.finish().await,
+        let (input, mut output) = connection.split();
+        let mut queries = LengthDelimitedCodec::builder().length_field_type::<u16>().new_read(input).fuse();
+        let mut lookups = FuturesUnordered::new();
+        while !(queries.is_done() && lookups.is_empty()) {
+            let step = async {
+                let reply = tokio::select! {
+                    query = queries.next(), if !queries.is_done() && lookups.len() < PIPELINED => {
+                        let Some(query) = query.transpose()? else { return Ok(()) };
+                        match self.place.respond(&query, &process, Transport::Tcp) {
+                            Reply::Now(reply) => reply,
+                            Reply::Later(lookup) => {
+                                lookups.push(lookup.finish());
+                                return Ok(());
+                            }
+                        }
+                    }
+                    Some(reply) = lookups.next() => reply,
+                    () = sleep(DNS_PATIENCE), if lookups.is_empty() => return Err(io::ErrorKind::TimedOut.into()),
                 };
                 let reply = reply.ok_or(io::ErrorKind::InvalidData)?;
-                connection.write_all(&[&(reply.len() as u16).to_be_bytes(), &*reply].concat()).await
+                let framed = [&(reply.len() as u16).to_be_bytes(), &*reply].concat();
+                timeout(DNS_PATIENCE, output.write_all(&framed)).await?
             };
             let last_call = async {
                 self.place.closed.cancelled().await;
-                tokio::time::sleep(Duration::from_millis(10)).await;
+                sleep(Duration::from_millis(10)).await;
             };
             tokio::select! {
-                outcome = tokio::time::timeout(DNS_PATIENCE, exchange) => outcome??,
-                () = last_call => return Ok(()),
+                outcome = step => outcome?,
+                () = last_call => break,
             }
         }
+        Ok(())
     }
 
     fn receive(self: &Arc<Self>, socket: &Arc<Socket>) -> io::Result<()> {

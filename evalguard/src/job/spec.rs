@@ -80,6 +80,8 @@ pub struct SeatSpec {
     pub addresses: Vec<IpAddr>,
     /// The names by which the job's seats find those addresses.
     pub names: Vec<HostName>,
+    /// Nothing else keeps its processes from making user namespaces, and here they must not.
+    pub forbid_user_namespaces: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -4,6 +4,7 @@ mod entries;
 mod events;
 mod maps;
 mod programs;
+pub mod userns;
 
 pub use entries::{Entries, Quota, meter_of};
 pub use events::{Heard, Ring, harvest, release_folds};

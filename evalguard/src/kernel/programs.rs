@@ -110,7 +110,7 @@ impl Programs {
                 bpf::detach(cgroup, hook, program.fd).with_context(|| format!("cannot detach {name}"))?;
             }
         }
-        Ok(())
+        super::userns::lift(cgroup)
     }
 
     pub fn probe<'a>(&'a self, cgroup: &'a Cgroup) -> Result<Probe<'a>> {

@@ -16,6 +16,7 @@ use super::init::Plan;
 use super::jail::Jail;
 use super::request::{Event, Events, Request, note};
 use super::view::Wishes;
+use crate::agent::escape::USER_NAMESPACES;
 use crate::job::{Job, JobSpec, Role, SeatSpec, Status, Supervisor};
 use crate::policy::{CredentialSource, Loaded};
 use crate::record::{Ending, Source};
@@ -143,8 +144,8 @@ fn specify(request: &Request, caller: &Caller, loaded: Loaded) -> JobSpec {
         labels: BTreeMap::from(labels.map(|(key, value)| (key.to_owned(), value))),
         tolerated: loaded
             .policy
-            .tolerates("USER_NAMESPACES")
-            .then(|| "USER_NAMESPACES".into())
+            .tolerates(USER_NAMESPACES)
+            .then(|| USER_NAMESPACES.into())
             .into_iter()
             .collect(),
         caller_env: request.text_variables(),
@@ -189,7 +190,7 @@ fn plan(
 
     let roots = environment.root_files(request);
     let variables = environment.complete(&caller.user, job.tokens());
-    let user_namespaces = policy.tolerates("USER_NAMESPACES");
+    let user_namespaces = policy.tolerates(USER_NAMESPACES);
     let program =
         request.options.command.first().filter(|program| program.as_encoded_bytes().contains(&b'/'));
     let view = Wishes {

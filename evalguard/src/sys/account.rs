@@ -40,10 +40,14 @@ impl Account {
     }
 
     fn from_getent(key: &str) -> Option<Self> {
-        let line = getent("passwd", key)?;
+        Self::parse(&getent("passwd", key)?, |name| getent("initgroups", name))
+    }
+
+    /// From a line of passwd(5), and the line of `getent initgroups` for its name.
+    pub fn parse(line: &str, groups: impl FnOnce(&str) -> Option<String>) -> Option<Self> {
         let [name, _, uid, gid, _, home, ..] = line.split(':').collect::<Vec<_>>()[..] else { return None };
         let (uid, gid) = (uid.parse().ok()?, gid.parse().ok()?);
-        let others = getent("initgroups", name)?;
+        let others = groups(name)?;
         let others = others.strip_prefix(name)?.split_whitespace().flat_map(str::parse);
         let groups = std::iter::once(gid).chain(others.filter(|other| *other != gid)).collect();
         Some(Self { name: name.into(), uid, gid, groups, home: Some(home.into()) })

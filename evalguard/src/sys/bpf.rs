@@ -14,6 +14,7 @@ const MAP_LOOKUP: u32 = 1;
 const MAP_UPDATE: u32 = 2;
 const MAP_DELETE: u32 = 3;
 const MAP_NEXT_KEY: u32 = 4;
+const PROG_LOAD: u32 = 5;
 const PROG_ATTACH: u32 = 8;
 const PROG_DETACH: u32 = 9;
 const PROG_FD_BY_ID: u32 = 13;
@@ -21,6 +22,9 @@ const OBJ_INFO: u32 = 15;
 const PROG_QUERY: u32 = 16;
 const MAP_LOOKUP_AND_DELETE: u32 = 21;
 const PROG_BIND_MAP: u32 = 35;
+
+/// The hook of every security program on a cgroup.
+pub const LSM_CGROUP: u32 = 43;
 
 const ALLOW_MULTI: u32 = 1 << 1;
 const REPLACE: u32 = 1 << 2;
@@ -193,6 +197,40 @@ impl<V> Drop for SharedArray<V> {
         // SAFETY: no reference into the mapping outlives `self`.
         let _ = unsafe { rustix::mm::munmap(self.start.as_ptr().cast(), size_of_val(&**self)) };
     }
+}
+
+/// Loads a program for [`LSM_CGROUP`] that refuses whatever the security hook with this BTF id asks.
+pub fn load_refusal(name: &str, hook: u32) -> io::Result<OwnedFd> {
+    const LSM: u32 = 29;
+    /// `r0 = 0; exit`
+    static CODE: [[u8; 8]; 2] = [[0xb7, 0, 0, 0, 0, 0, 0, 0], [0x95, 0, 0, 0, 0, 0, 0, 0]];
+    #[repr(C)]
+    #[derive(Default)]
+    struct Attributes {
+        kind: u32,
+        length: u32,
+        code: u64,
+        licence: u64,
+        log_version_and_flags: [u32; 6],
+        name: [u8; 16],
+        device: u32,
+        attach_type: u32,
+        debug_information: [u32; 9],
+        attach_btf_id: u32,
+    }
+    let mut attributes = Attributes {
+        kind: LSM,
+        length: CODE.len() as u32,
+        code: pointer(&raw const CODE),
+        // The kernel takes a security program under no licence that the GPL excludes.
+        licence: pointer(c"Dual MIT/GPL".as_ptr()),
+        attach_type: LSM_CGROUP,
+        attach_btf_id: hook,
+        ..Attributes::default()
+    };
+    attributes.name[..name.len()].copy_from_slice(name.as_bytes());
+    // SAFETY: both pointers are to statics, of the stated length and ended by a zero.
+    opened(unsafe { bpf(PROG_LOAD, &mut attributes) })
 }
 
 /// Attaches a program beside any others, or in one step in the place of `old`.

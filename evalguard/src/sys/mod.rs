@@ -5,6 +5,7 @@
 pub mod account;
 pub mod bpf;
 pub mod cgroup;
+mod child;
 pub mod diag;
 pub mod mounts;
 pub mod netns;
@@ -15,6 +16,7 @@ pub mod seccomp;
 pub mod sockets;
 pub mod spawn;
 pub mod unix;
+pub mod userns;
 
 /// Bytes from the operating system's generator.
 pub fn random<const N: usize>() -> [u8; N] {

@@ -3,14 +3,13 @@
 use std::collections::HashSet;
 use std::fs;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::time::Duration;
 
 use evalguard_common::maps::{PROBE_ANSWER, PROBE_OPTION};
-use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::io::Errno;
-use rustix::process::{ForeignRawFd, Pid, PidfdFlags, PidfdGetfdFlags, Signal, WaitId, WaitIdOptions};
+use rustix::io::{DupFlags, Errno};
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use rustix::process::{ForeignRawFd, Pid, PidfdFlags, PidfdGetfdFlags};
 
 use super::cgroup::Cgroup;
 
@@ -106,45 +105,16 @@ fn copy(pid: u32, number: ForeignRawFd) -> io::Result<OwnedFd> {
 
 /// A TCP and a UDP socket that belong to a cgroup, made there by a child that lives for no longer.
 pub fn made_in(cgroup: &Cgroup) -> io::Result<[OwnedFd; 2]> {
-    const CLONE_INTO_CGROUP: u64 = 1 << 33;
-    // The child shares the descriptor table, and puts its sockets in these places.
-    let places = [cgroup.as_fd().try_clone_to_owned()?, cgroup.as_fd().try_clone_to_owned()?];
-    let mut child = -1_i32;
-    // `struct clone_args`. With no exit signal, nobody else's `wait` takes the child.
-    let mut arguments = [0_u64; 11];
-    arguments[0] = (libc::CLONE_FILES | libc::CLONE_PIDFD) as u64 | CLONE_INTO_CGROUP;
-    arguments[1] = (&raw mut child).expose_provenance() as u64;
-    arguments[10] = cgroup.as_fd().as_raw_fd() as u64;
-    // SAFETY: the child has a copy of this thread's memory, and makes only system calls.
-    let child = unsafe {
-        match libc::syscall(libc::SYS_clone3, arguments.as_mut_ptr(), size_of_val(&arguments)) {
-            0 => {
-                for (place, kind) in places.iter().zip([libc::SOCK_STREAM, libc::SOCK_DGRAM]) {
-                    let socket =
-                        libc::socket(libc::AF_INET, kind | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK, 0);
-                    if socket < 0 || libc::dup3(socket, place.as_raw_fd(), libc::O_CLOEXEC) < 0 {
-                        libc::_exit(*libc::__errno_location());
-                    }
-                    libc::close(socket);
-                }
-                libc::_exit(0)
-            }
-            ..0 => return Err(io::Error::last_os_error()),
-            _ => OwnedFd::from_raw_fd(child),
+    let mut places = [cgroup.as_fd().try_clone_to_owned()?, cgroup.as_fd().try_clone_to_owned()?];
+    let make = || {
+        for (place, kind) in places.iter_mut().zip([SocketType::STREAM, SocketType::DGRAM]) {
+            let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+            let socket = rustix::net::socket_with(AddressFamily::INET, kind, flags, None)?;
+            rustix::io::dup3(socket, place, DupFlags::CLOEXEC)?;
         }
+        Ok(())
     };
-    // In a frozen cgroup it would never run.
-    let patience = Timespec::try_from(Duration::from_secs(10)).map_err(io::Error::other)?;
-    let poll = || rustix::event::poll(&mut [PollFd::new(&child, PollFlags::IN)], Some(&patience));
-    if rustix::io::retry_on_intr(poll)? == 0 {
-        rustix::process::pidfd_send_signal(&child, Signal::KILL)?;
-    }
-    let options = WaitIdOptions::EXITED | WaitIdOptions::from_bits_retain(libc::__WALL as u32);
-    let status =
-        rustix::io::retry_on_intr(|| rustix::process::waitid(WaitId::PidFd(child.as_fd()), options))?;
-    match status.and_then(|status| status.exit_status()) {
-        Some(0) => Ok(places),
-        Some(code) => Err(io::Error::from_raw_os_error(code)),
-        None => Err(io::ErrorKind::TimedOut.into()),
-    }
+    // SAFETY: it makes only system calls.
+    unsafe { super::child::run(Some(cgroup), make) }??;
+    Ok(places)
 }

@@ -10,7 +10,7 @@ use std::ptr;
 use rustix::thread::UnshareFlags;
 
 /// The libc crate's constant overflows its type.
-const CLONE_INTO_CGROUP: u64 = 1 << 33;
+pub(super) const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
 /// Runs this program again, born in `cgroup` as PID 1 of new PID, mount and IPC namespaces, with no
 /// environment and no descriptors but `stdio`, which must lie above 2. Returns its pidfd.

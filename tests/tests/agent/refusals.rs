@@ -208,3 +208,31 @@ fn processes_in_several_network_namespaces() {
     let (near, _far) = (node.job("one"), node.job_on(&machine, "one", NOBODY));
     refused(&node, &near, &["2 network namespaces", "cgroup of its own"]);
 }
+
+/// Older kernels let a user namespace's maker put a link on the node, and newer ones do not.
+#[test]
+fn a_user_namespace_puts_no_link_on_the_node() {
+    let node = Node::new();
+    // The pair lasts while its namespace does, so the script itself looks for the far end.
+    let script = "exec 7</proc/self/ns/net; unshare -Urn sh -ec '
+        ip link add inner type veth peer name outer netns /proc/self/fd/7; grep -q outer /proc/$PPID/net/dev'";
+    let succeeds = |job: &mut Job, script: &str| job.ask(&format!("os.system({script:?})")) == 0;
+    let mut job = node.job("one");
+    assert!(succeeds(&mut job, "unshare -Urn ip link add inner type veth peer name outer"));
+    let is_open = succeeds(&mut job, script);
+
+    node.attach(&job, "").success();
+    assert!(!succeeds(&mut job, script));
+    assert_eq!(succeeds(&mut job, "unshare -U true"), !is_open);
+    assert_eq!(node.status("one")["tolerated"], json!([]));
+    node.evalguard("detach one").success();
+    assert!(succeeds(&mut job, "unshare -U true"));
+
+    let mut inside = node.job_with("inside", &format!("{NOBODY} unshare -Ur"));
+    if is_open {
+        tolerable(&node, &inside, "USER_NAMESPACES", "it is in a user namespace");
+    } else {
+        node.attach(&inside, "").success();
+    }
+    assert!(succeeds(&mut inside, "unshare -U true"));
+}

@@ -113,6 +113,21 @@ fn a_head_past_the_limit_is_refused() {
 }
 
 #[test]
+fn a_client_may_give_up_all_of_its_streams_at_once() {
+    let lab = Lab::new();
+    lab.host(MAPS);
+    let run = lab.run(ALLOW_MAPS);
+    let script = r#"
+        h = Http2()
+        pairs = (h.request() + h.frame(RST_STREAM, 0, h.last, bytes([0, 0, 0, 8])) for _ in range(200))
+        h.stream.sendall(b"".join(pairs))
+        assert "hello" in h.answers(h.request())[-1]
+    "#;
+    python(&lab, &run, script);
+    run.log().assert_lacks(json!({"event": "deny"}));
+}
+
+#[test]
 fn streams_that_are_reset_at_once_get_no_request_past_the_budget() {
     let lab = Lab::new();
     let maps = lab.host(MAPS);

@@ -4,6 +4,7 @@ mod bounds;
 mod certificates;
 mod checks;
 mod judging;
+mod repeats;
 mod smuggling;
 mod streaming;
 mod upstream;

@@ -3,10 +3,11 @@
 use std::fs;
 use std::net::IpAddr;
 
+use evalguard_tests::address::NODE_V4;
 use evalguard_tests::hello::Hello;
 use evalguard_tests::{CommandExt, Lab, Log, Witness, json, wait_until};
 
-use crate::cases::{Cases, MAPS, PROBE, STAGING, allowing, build_client};
+use crate::cases::{Cases, MAPS, PROBE, STAGING, allowing, build_client, ranges};
 
 const TRIPPED: i32 = 124;
 
@@ -172,4 +173,35 @@ fn jobs_of_one_run_share_its_budget() {
     assert_eq!(witness.count(), 3);
     first.log().assert_has(json!({"event": "trip", "budget": "connects", "run": true}));
     Cases::default().ok(format!("visit('{MAPS}', 443)")).check(&stranger);
+}
+
+#[test]
+fn a_stray_segment_costs_no_more_than_its_own_bytes() {
+    let lab = Lab::new();
+    let [address, _] = lab.fresh_addresses();
+    let server = lab
+        .outside()
+        .command("python3")
+        .args(["-c", include_str!("stray.py"), &address.to_string()])
+        .background();
+    server.wait_for("listening");
+    let run = lab.run(&format!("version = 1\n{}", ranges(&[address], "tcp", 7000)));
+    let log = Cases::default().ok(format!("tcp('{address}', 7000)")).check(&run);
+    // Two of the four lie ahead of the stream, and two behind it.
+    log.assert_has(json!({"event": "end", "received": 24}));
+}
+
+#[test]
+fn bytes_that_arrive_before_the_accept_are_counted() {
+    let lab = Lab::new();
+    let run = lab.run("version = 1\n[network]\nlisten = [8000]");
+    let mut job = run.command(PROBE).background();
+    Cases::default()
+        .ok("serve('::', 8000, options=[(IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 60)])")
+        .check_live(&mut job);
+    let mut visitor = lab.outside().command(PROBE[0]);
+    visitor.args(&PROBE[1..]);
+    Cases::default().ok(format!("tcp('{NODE_V4}', 8000)")).check_in(visitor);
+    job.wait().success();
+    run.log().assert_has(json!({"event": "end", "received": 4, "sent": 4}));
 }

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use evalguard_tests::address::{ROUTER_V4, ROUTER_V6, ip};
-use evalguard_tests::dns::{Answer, ResponseCode};
+use evalguard_tests::dns::{Answer, Query, ResponseCode};
 use evalguard_tests::{CommandExt, Lab, json, wait_until};
 
 use crate::cases::{Attached, Cases, MAPS, PROBE, allowing, start_agent};
@@ -225,6 +225,33 @@ fn name_servers_are_asked_in_order_and_in_their_zone() {
     lab.dns().set(MAPS, &pool(2));
     visit(["127.0.0.54", "fe80::53%eth0"]);
     assert_eq!(lab.dns().names_asked(), [MAPS]);
+}
+
+#[test]
+fn the_options_of_resolv_conf_hold_toward_the_name_server() {
+    for (options, over_tcp, edns) in
+        [("ndots:1", false, false), ("edns0", false, true), ("use-vc", true, false)]
+    {
+        let lab = lab_with_echo();
+        lab.dns().set(MAPS, &pool(1));
+        lab.node().write("/etc/resolv.conf", format!("nameserver {ROUTER_V4}\noptions {options}\n"));
+        Cases::default().ok(format!("visit('{MAPS}', 443)")).check(&lab.run(&allowing("address", &[MAPS])));
+        let queries = lab.dns().queries();
+        // The header ends with the number of additional records.
+        let as_set = |query: &Query| (query.over_tcp, query.bytes[11]) == (over_tcp, edns.into());
+        assert!(!queries.is_empty() && queries.iter().all(as_set), "{options}: {queries:?}");
+    }
+}
+
+#[test]
+fn a_slow_name_holds_up_no_later_query_on_its_connection() {
+    let lab = lab_with_echo();
+    lab.dns().set(MAPS, &pool(1));
+    lab.dns().answer("silent.example.net", Answer::Silence);
+    let attempt = format!("first_answered('{ROUTER_V4}', 'silent.example.net', '{MAPS}')");
+    Cases::default()
+        .gives(attempt, MAPS)
+        .check(&lab.run(&allowing("address", &[MAPS, "silent.example.net"])));
 }
 
 #[test]

@@ -68,6 +68,15 @@ def udp(address, port, size=4, connected=False, options=()):
         assert sock.recv(65536) == bytes(size)
 
 
+def annotated(address, port):
+    """Sends a datagram with a control message, on a connected socket."""
+    hops = (IPPROTO_IPV6, socket.IPV6_HOPLIMIT) if ":" in address else (IPPROTO_IP, socket.IP_TTL)
+    with new(address, SOCK_DGRAM) as sock:
+        sock.connect((address, port))
+        sock.sendmsg([b"ping"], [(*hops, struct.pack("i", 9))])
+        assert sock.recv(4) == b"ping"
+
+
 def knock(kind, address, port):
     """Starts a connection or sends a datagram, and waits for no answer."""
     with new(address, kind) as sock:
@@ -165,9 +174,9 @@ def fire(kind, address, port, option):
             sock.connect_ex((address, port))
 
 
-def serve(address, port, kind=SOCK_STREAM):
+def serve(address, port, kind=SOCK_STREAM, options=()):
     """Starts an echo server of the job's own."""
-    sock = new(address, kind, [(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)])
+    sock = new(address, kind, [(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1), *options])
     sock.settimeout(None)
     sock.bind((address, port))
 
@@ -224,6 +233,15 @@ def ask(server, message, over_tcp=False):
     identity, flags, _, answers = struct.unpack("!4H", reply[:8])
     assert identity == 77
     return f"{RCODES[flags & 15]} {'truncated' if flags & 0x200 else answers}"
+
+
+def first_answered(server, *names):
+    """Asks for all the names at once, on one connection, and closes its own side."""
+    with connect(server, 53) as sock:
+        sock.sendall(b"".join(struct.pack("!H", len(query)) + query for query in map(question, names)))
+        sock.shutdown(socket.SHUT_WR)
+        reply = read(sock, int.from_bytes(read(sock, 2), "big"))
+    return next(name for name in names if question(name)[12:] in reply)
 
 
 def hears(protocol, address, port, name):

@@ -178,6 +178,7 @@ fn a_network_namespace_of_the_jobs_own_is_guarded_and_leads_nowhere() {
         nsenter --net=/proc/self/fd/7 ip link set outer up'";
     let tolerant = || lab.run("version = 1\n[job]\ntolerate = ['user-namespaces']");
     tolerant().sh(cable).failure().stderr_has("not permitted");
+    lab.node().sh(&cable.replace("-Urn", "-n")).success();
     let run = tolerant();
     cases.check_in(run.command(["unshare", "-Urn"].iter().chain(&PROBE))).success();
     run.log().assert_count(json!({"event": "deny"}), 4);
@@ -206,6 +207,22 @@ fn socket_options_change_no_verdict() {
     }
     let open = ranges(&allowed, "tcp", 7000) + &ranges(&allowed, "udp", 7000);
     cases.check(&lab.run(&format!("version = 1\n{open}"))).assert_count(json!({"event": "deny"}), 16);
+    tap.assert_nothing_to(&other);
+    cases.control(&lab);
+}
+
+#[test]
+fn control_messages_change_no_verdict() {
+    let lab = Lab::new();
+    let (allowed, other) = (lab.fresh_addresses(), lab.fresh_addresses());
+    lab.udp_witness(lab.outside(), &[allowed, other].concat(), 7000);
+    let (mut cases, tap) = (Cases::default(), lab.tap());
+    for (allowed, other) in allowed.iter().zip(other) {
+        cases.ok(format!("annotated('{allowed}', 7000)")).eperm(format!("annotated('{other}', 7000)"));
+    }
+    let log = cases.check(&lab.run(&format!("version = 1\n{}", ranges(&allowed, "udp", 7000))));
+    log.assert_count(json!({"event": "deny", "port": 7000}), 2);
+    log.assert_has(json!({"event": "end", "connects": 2, "denials": 2}));
     tap.assert_nothing_to(&other);
     cases.control(&lab);
 }

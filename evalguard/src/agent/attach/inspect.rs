@@ -11,10 +11,10 @@ use anyhow::{Context, Result};
 use super::setuid;
 use super::tasks::{Census, Namespaces, Standing, is_gone};
 use super::view::{View, as_user};
-use crate::agent::escape::{self, Escape, RUNTIME_SOCKETS, SYSTEM_MANAGER_SOCKETS};
+use crate::agent::escape::{self, Escape, RUNTIME_SOCKETS, SYSTEM_MANAGER_SOCKETS, USER_NAMESPACES};
 use crate::sys::cgroup::{self, Cgroup};
 use crate::sys::mounts::{self, Entry as Mount};
-use crate::sys::unix;
+use crate::sys::{unix, userns};
 
 /// CHOWN, DAC_OVERRIDE, FOWNER, SETGID and SETUID: each gives root's access to files.
 const ROOT_OF_FILES: u64 = 1 << 0 | 1 << 1 | 1 << 3 | 1 << 6 | 1 << 7;
@@ -80,6 +80,12 @@ impl Subject<'_> {
         // Anyone can have every capability in a user namespace. They matter if it owns the network.
         if native || namespaces.net != self.agent.net {
             findings.escapes.extend(self.capabilities(held));
+        } else if userns::reach_the_node() {
+            findings.escapes.push(Escape::new(
+                USER_NAMESPACES,
+                "it is in a user namespace, from which this kernel lets it put a network link on the node",
+                "start it outside one",
+            ));
         }
         for uid in if root { BTreeSet::from([0]) } else { uids.clone() } {
             findings.escapes.extend(self.within_reach(uid)?);

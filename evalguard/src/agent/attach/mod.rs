@@ -2,7 +2,7 @@
 
 mod inspect;
 pub mod setuid;
-mod tasks;
+pub mod tasks;
 mod view;
 mod watch;
 
@@ -21,6 +21,7 @@ use tokio::task::spawn_blocking;
 
 use self::inspect::{Findings, OwnFile};
 use self::tasks::{Census, Namespaces};
+use super::escape::USER_NAMESPACES;
 use super::jobs::Answer;
 use super::policies::Choice;
 use super::{Access, Agent, Api, Call, Peer, Refusal, escape, runs};
@@ -30,6 +31,7 @@ use crate::record::{Ending, Source};
 use crate::secrets;
 use crate::state::Id;
 use crate::sys::cgroup::{self, Cgroup};
+use crate::sys::userns;
 
 const MAX_LABELS: usize = 32;
 const MAX_LABEL_BYTES: usize = 512;
@@ -172,6 +174,13 @@ impl Plan {
                 found.ino() == standing.namespaces.net,
                 "the job is not in the network namespace {chosen:?}"
             );
+        }
+        if userns::reach_the_node() && !userns::are_turned_off() {
+            if !spec.policy.tolerates(USER_NAMESPACES) {
+                seat.forbid_user_namespaces = true;
+            } else if !spec.tolerated.iter().any(|name| name == USER_NAMESPACES) {
+                spec.tolerated.push(USER_NAMESPACES.into());
+            }
         }
         seat.netns = request.netns.or(seat.netns);
         seat.resolv_conf = request.resolv_conf.or(seat.resolv_conf);

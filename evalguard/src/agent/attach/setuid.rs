@@ -20,20 +20,21 @@ pub fn way_up(view: &View, standing: &Standing) -> Option<String> {
             view.metadata(path).is_some_and(|found| found.uid() == 0 && found.mode() & 0o4000 != 0)
         })
     };
+    let names = |mark| {
+        let [passwd, group] = ["/etc/passwd", "/etc/group"].map(|path| view.read(path).unwrap_or_default());
+        spellings(&passwd, &group, &standing.uids, &standing.gids, mark)
+    };
     let sudoers = || {
         let more = view.names_in("/etc/sudoers.d").into_iter().map(|name| format!("/etc/sudoers.d/{name}"));
         let mut files = more.chain(["/etc/sudoers".into()]).filter_map(|path| view.read(path));
-        let names = names(view, standing, '%');
+        let names = names('%');
         files.any(|text| {
             sudoers_subjects(&text).iter().any(|subject| subject == "ALL" || names.contains(subject))
         })
     };
     let doas = || {
-        let (text, names) = (view.read("/etc/doas.conf").unwrap_or_default(), names(view, standing, ':'));
-        let permits = text.lines().filter(|line| line.trim_start().starts_with("permit"));
-        permits
-            .flat_map(|line| line.split_whitespace().take_while(|word| *word != "as"))
-            .any(|word| names.contains(word))
+        let (text, names) = (view.read("/etc/doas.conf").unwrap_or_default(), names(':'));
+        doas_subjects(&text).any(|subject| names.contains(subject))
     };
     let shell = SHELLS.into_iter().find_map(setuid_root);
     shell
@@ -42,28 +43,36 @@ pub fn way_up(view: &View, standing: &Standing) -> Option<String> {
 }
 
 /// Each way to write the user, and its groups with `mark` before them.
-fn names(view: &View, standing: &Standing, mark: char) -> BTreeSet<String> {
-    let (passwd, group) =
-        (view.read("/etc/passwd").unwrap_or_default(), view.read("/etc/group").unwrap_or_default());
+pub fn spellings(
+    passwd: &str,
+    group: &str,
+    uids: &BTreeSet<u32>,
+    gids: &BTreeSet<u32>,
+    mark: char,
+) -> BTreeSet<String> {
     let has = |ids: &BTreeSet<u32>, entry: &[&str]| {
         entry.get(2).and_then(|id| id.parse().ok()).is_some_and(|id| ids.contains(&id))
     };
-    let users = passwd
-        .lines()
-        .map(|line| line.split(':').collect::<Vec<_>>())
-        .filter(|entry| has(&standing.uids, entry));
+    let users =
+        passwd.lines().map(|line| line.split(':').collect::<Vec<_>>()).filter(|entry| has(uids, entry));
     let mut names: BTreeSet<_> = users.map(|entry| entry[0].to_owned()).collect();
     // sudo also counts the groups that the database gives a user, whatever the process has.
     for entry in group.lines().map(|line| line.split(':').collect::<Vec<_>>()) {
-        if has(&standing.gids, &entry)
+        if has(gids, &entry)
             || entry.get(3).is_some_and(|list| list.split(',').any(|user| names.contains(user)))
         {
             names.insert(format!("{mark}{}", entry[0]));
         }
     }
-    names.extend(standing.uids.iter().flat_map(|uid| [format!("#{uid}"), uid.to_string()]));
-    names.extend(standing.gids.iter().flat_map(|gid| [format!("{mark}#{gid}"), format!("{mark}{gid}")]));
+    names.extend(uids.iter().flat_map(|uid| [format!("#{uid}"), uid.to_string()]));
+    names.extend(gids.iter().flat_map(|gid| [format!("{mark}#{gid}"), format!("{mark}{gid}")]));
     names
+}
+
+/// Every word that may be the user or group of a `permit` rule.
+pub fn doas_subjects(text: &str) -> impl Iterator<Item = &str> {
+    let permits = text.lines().filter(|line| line.trim_start().starts_with("permit"));
+    permits.flat_map(|line| line.split_whitespace().take_while(|word| *word != "as"))
 }
 
 /// The users and groups that rules and aliases name. A backslash in a comment continues nothing, so

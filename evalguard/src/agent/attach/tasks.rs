@@ -140,7 +140,7 @@ fn status(thread: u32) -> io::Result<String> {
     Ok(String::from_utf8_lossy(&fs::read(format!("/proc/{thread}/status"))?).into_owned())
 }
 
-fn field<'a>(status: &'a str, name: &str) -> io::Result<&'a str> {
+pub fn field<'a>(status: &'a str, name: &str) -> io::Result<&'a str> {
     let value = status.split('\n').find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
     value.map(str::trim).ok_or_else(|| io::Error::other(format!("its status has no {name}")))
 }

@@ -96,7 +96,8 @@ fn change(cgroup: &Cgroup, census: &Census, seat: SeatSpec) -> Result<Change> {
     });
     let seat = (moved && seat.netns.is_none()).then(|| {
         let found = super::seat(cgroup, census, findings);
-        SeatSpec { resolv_conf: seat.resolv_conf.or(found.resolv_conf.clone()), ..found }
+        let resolv_conf = seat.resolv_conf.or(found.resolv_conf);
+        SeatSpec { netns: found.netns, hosts: found.hosts, resolv_conf, ..seat }
     });
     Ok(Change { escapes, seat })
 }

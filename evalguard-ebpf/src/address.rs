@@ -1,7 +1,7 @@
 //! The hooks that see an address in a system call: they refuse at once, and redirect.
 
 use aya_ebpf::bindings::bpf_sock_addr;
-use aya_ebpf::helpers::generated::bpf_set_retval;
+use aya_ebpf::helpers::generated::{bpf_set_retval, bpf_setsockopt};
 use evalguard_common::event::Kind;
 use evalguard_common::flow::{Flow, Stage};
 use evalguard_common::hello::Reader;
@@ -163,6 +163,7 @@ pub fn connect<C: Call>(call: C, guard: &Guard, flow: &mut Flow) -> bool {
             flow.stage = if what == LOOKUP { Stage::LOOKUP } else { Stage::GATEWAY };
             (flow.disguise, flow.meter) = (to, 0);
             call.set_destination(&service);
+            stop_pacing(call);
         }
         BY_ADDRESS => {
             flow.stage = Stage::DIRECT;
@@ -174,6 +175,23 @@ pub fn connect<C: Call>(call: C, guard: &Guard, flow: &mut Flow) -> bool {
         }
     }
     true
+}
+
+/// Loopback has no congestion, and a node's default may be BBR, which paces with timers.
+#[inline(always)]
+fn stop_pacing(call: impl Call) {
+    const TCP_CONGESTION: i32 = 13;
+    let mut name = *b"reno";
+    // SAFETY: the name has the stated size. A failure leaves the socket as it was.
+    unsafe {
+        bpf_setsockopt(
+            call.context().cast(),
+            Protocol::Tcp as i32,
+            TCP_CONGESTION,
+            name.as_mut_ptr().cast(),
+            4,
+        )
+    };
 }
 
 /// `sendto` on a UDP socket. Whether a local destination is the job's own is left to the egress

@@ -85,6 +85,16 @@ pub fn enter_root(profile: &str) -> Result<()> {
     Err(error).context("the lab needs root, and sudo did not start")
 }
 
+/// Returns only in a release build of xtask, which is the client or the server of some benchmarks.
+pub fn enter_optimised() -> Result<()> {
+    if !cfg!(debug_assertions) {
+        return Ok(());
+    }
+    let (_, xtask) =
+        build(&["build", "--bin", "xtask", "--release"])?.pop().context("cargo built no xtask")?;
+    Err(Command::new(xtask).args(env::args_os().skip(1)).exec()).context("cannot start xtask")
+}
+
 /// Installs the Debian packages that are missing: these, or with none, all that the tests need.
 pub fn install(packages: &[&str]) -> Result<()> {
     let status = Command::new(workspace().join(".ci/install")).args(packages).status()?;

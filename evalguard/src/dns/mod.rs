@@ -1,6 +1,7 @@
 //! The job's only resolver. It answers for listed names, from queries of its own, and forwards
 //! nothing of the job's.
 
+mod cache;
 mod config;
 mod message;
 mod search;

@@ -1,24 +1,25 @@
 //! evalguard's own look-ups, made from a job's network namespace.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use futures_util::future::BoxFuture;
+use hickory_proto::op::ResponseCode;
 use hickory_proto::rr::{Name, RecordType};
 use hickory_resolver::Resolver;
 use hickory_resolver::config::{NameServerConfig, ResolveHosts, ResolverConfig};
-use hickory_resolver::net::NetError;
 use hickory_resolver::net::runtime::iocompat::AsyncIoTokioAsStd;
 use hickory_resolver::net::runtime::{RuntimeProvider, TokioHandle, TokioTime};
+use hickory_resolver::net::{DnsError, NetError};
 use parking_lot::Mutex;
 use resolv_conf::ScopedIp;
 use rustix::net::SocketType;
 use tokio::net::{TcpSocket, TcpStream, UdpSocket};
 use tokio::sync::Semaphore;
 
+use super::cache::Cache;
 use super::{Config, Family, Hosts};
 use crate::policy::HostName;
 use crate::sys::netns::Netns;
@@ -26,10 +27,10 @@ use crate::sys::netns::Netns;
 /// How many of a job's look-ups are upstream at once.
 const AT_ONCE: usize = 64;
 const MAX_TTL: Duration = Duration::from_secs(300);
-/// A resolver that has not been used for this long is dropped, with its cache.
-const IDLE: Duration = Duration::from_secs(5);
+/// A name that is missing may be there in a moment, as a new service's is.
+const MAX_NEGATIVE_TTL: u32 = 1;
 
-#[derive(Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Found {
     /// Perhaps none, if the name has only the other family.
     Addresses {
@@ -46,14 +47,10 @@ pub struct Upstream {
     /// Where a server on loopback is.
     loopback: Netns,
     extra_hosts: Hosts,
-    /// By the number of their server. hickory by itself would ask two at once.
-    resolvers: Mutex<BTreeMap<usize, Kept>>,
+    /// One for each server, while it has a query. hickory by itself would ask two at once.
+    resolvers: Vec<Mutex<Weak<Resolver<Sockets>>>>,
+    cache: Mutex<Cache>,
     turns: Semaphore,
-}
-
-struct Kept {
-    resolver: Arc<Resolver<Sockets>>,
-    used: Instant,
 }
 
 impl Upstream {
@@ -61,11 +58,12 @@ impl Upstream {
     pub fn new(config: Config, system: bool, netns: Netns, extra_hosts: Hosts) -> io::Result<Self> {
         let loopback = if system { Netns::own()?.clone() } else { netns.clone() };
         Ok(Self {
+            resolvers: config.servers.iter().map(|_| Mutex::default()).collect(),
             config,
             netns,
             loopback,
             extra_hosts,
-            resolvers: Mutex::default(),
+            cache: Mutex::default(),
             turns: Semaphore::new(AT_ONCE),
         })
     }
@@ -79,46 +77,60 @@ impl Upstream {
 
     /// Asks the servers in turn for exactly this name, until one knows, and follows aliases.
     pub async fn ask(&self, name: &HostName, family: Family) -> Found {
+        if let Some(found) = self.cache.lock().get(name, family, Instant::now()) {
+            return found;
+        }
         let _turn = self.turns.acquire().await;
-        let mut found = self.ask_server(0, name, family).await;
-        for server in 1..self.config.servers.len() {
-            if matches!(found, Found::Failed(_)) {
-                found = self.ask_server(server, name, family).await;
+        let mut failure = String::new();
+        for server in 0..self.resolvers.len() {
+            match self.ask_server(server, name, family).await {
+                Ok((found, life)) => {
+                    self.cache.lock().put(name, family, &found, life, Instant::now());
+                    return found;
+                }
+                Err(error) => failure = error.to_string(),
             }
         }
-        found
+        Found::Failed(failure)
     }
 
-    async fn ask_server(&self, server: usize, name: &HostName, family: Family) -> Found {
+    /// A server's answer, and how long it holds.
+    async fn ask_server(
+        &self,
+        server: usize,
+        name: &HostName,
+        family: Family,
+    ) -> Result<(Found, Duration), NetError> {
         let kind = if family == Family::V4 { RecordType::A } else { RecordType::AAAA };
-        let lookup = async {
-            let mut name = Name::from_labels(name.as_str().split('.').map(str::as_bytes))?;
-            name.set_fqdn(true);
-            self.resolver(server)?.lookup(name, kind).await
-        };
-        match lookup.await {
-            Ok(found) => Found::Addresses {
-                addresses: found.answers().iter().filter_map(|record| record.data.ip_addr()).collect(),
-                ttl: found.valid_until().saturating_duration_since(Instant::now()).as_secs() as u32,
-            },
-            Err(error) if error.is_nx_domain() => Found::NoSuchName,
-            Err(error) if error.is_no_records_found() => Found::Addresses { addresses: Vec::new(), ttl: 0 },
-            Err(error) => Found::Failed(error.to_string()),
+        let mut name = Name::from_labels(name.as_str().split('.').map(str::as_bytes))?;
+        name.set_fqdn(true);
+        let resolver = self.resolver(server)?;
+        match resolver.lookup(name, kind).await {
+            Ok(found) => {
+                let life = found.valid_until().saturating_duration_since(Instant::now()).min(MAX_TTL);
+                let addresses = found.answers().iter().filter_map(|record| record.data.ip_addr()).collect();
+                Ok((Found::Addresses { addresses, ttl: life.as_secs() as u32 }, life))
+            }
+            Err(NetError::Dns(DnsError::NoRecordsFound(none))) => {
+                let found = match none.response_code {
+                    ResponseCode::NXDomain => Found::NoSuchName,
+                    _ => Found::Addresses { addresses: Vec::new(), ttl: 0 },
+                };
+                Ok((found, Duration::from_secs(none.negative_ttl.unwrap_or(0).min(MAX_NEGATIVE_TTL).into())))
+            }
+            Err(error) => Err(error),
         }
     }
 
-    /// Frees the resolver's memory if the job has gone quiet.
+    /// Frees the answers that have expired.
     pub fn rest(&self) {
-        self.resolvers.lock().retain(|_, kept| kept.used.elapsed() <= IDLE);
+        self.cache.lock().drop_expired(Instant::now());
     }
 
     fn resolver(&self, server: usize) -> Result<Arc<Resolver<Sockets>>, NetError> {
-        let mut resolvers = self.resolvers.lock();
-        let resolver = match resolvers.remove(&server) {
-            Some(kept) => kept.resolver,
-            None => Arc::new(self.new_resolver(server)?),
-        };
-        resolvers.insert(server, Kept { resolver: resolver.clone(), used: Instant::now() });
+        let mut shared = self.resolvers[server].lock();
+        let resolver = shared.upgrade().map_or_else(|| self.new_resolver(server).map(Arc::new), Ok)?;
+        *shared = Arc::downgrade(&resolver);
         Ok(resolver)
     }
 
@@ -144,11 +156,9 @@ impl Upstream {
         options.timeout = if number + 1 == count { whole } else { whole / count as u32 };
         options.attempts = usize::from(self.config.servers.len() == 1);
         options.edns0 = self.config.edns;
-        options.cache_size = 1024;
+        options.cache_size = 0;
         options.max_active_requests = AT_ONCE;
         options.use_hosts_file = ResolveHosts::Never;
-        options.positive_max_ttl = Some(MAX_TTL);
-        options.negative_max_ttl = Some(Duration::from_secs(1));
         options.os_port_selection = true;
         builder.build()
     }
@@ -184,7 +194,9 @@ impl RuntimeProvider for Sockets {
             let socket = TcpSocket::from_std_stream(socket?.into());
             socket.bind_device(device.as_ref().map(String::as_bytes))?;
             let connecting = socket.connect(server);
-            tokio::time::timeout(patience.unwrap_or(IDLE), connecting).await?.map(AsyncIoTokioAsStd)
+            tokio::time::timeout(patience.unwrap_or(Duration::from_secs(5)), connecting)
+                .await?
+                .map(AsyncIoTokioAsStd)
         })
     }
 

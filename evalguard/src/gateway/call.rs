@@ -39,6 +39,8 @@ pub struct Call {
     /// Whether any request has been charged.
     charged: Cell<bool>,
     pub stage: Cell<Stage>,
+    /// The job has asked for the connection to end after this answer.
+    pub is_closing: Cell<bool>,
     flows: Cell<usize>,
     /// How many answers in a row have been small.
     small_answers: Cell<u8>,
@@ -54,7 +56,8 @@ impl Call {
         let wire = Wire::new(socket.clone());
         let call = Rc::new_cyclic(|call| {
             let key = desk.calls.borrow_mut().insert(call.clone());
-            let (tls_site, route, task, charged, stage, flows, small_answers, silence) = Default::default();
+            let (tls_site, route, task, charged, stage, is_closing, flows, small_answers, silence) =
+                Default::default();
             Self {
                 desk,
                 tls_site,
@@ -64,6 +67,7 @@ impl Call {
                 key,
                 charged,
                 stage,
+                is_closing,
                 flows,
                 small_answers,
                 silence,
@@ -107,6 +111,9 @@ impl Call {
     /// Notes the stated length of an answer.
     pub fn note_answer(&self, length: Option<u64>) {
         let small = length.is_some_and(|length| length <= limits::SMALL_BODY);
+        if small && self.is_closing.get() {
+            self.socket.prepare_to_close();
+        }
         self.small_answers.update(|count| if small { count.saturating_add(1) } else { 0 });
     }
 

@@ -123,6 +123,7 @@ async fn exchange(
 ) -> Result<Response<Download>, Stopped> {
     let (mut head, body) = request.into_parts();
     let mut body = Inbound::new(body, !head.headers.contains_key(http::header::EXPECT));
+    call.is_closing.set(head::asks_to_close(&head.headers));
     let (transit, is_websocket) = judge(call, &mut head)?;
     let flow = &*transit.flow;
 

@@ -260,6 +260,10 @@ pub fn clean_response(headers: &mut HeaderMap) -> anyhow::Result<()> {
     Ok(())
 }
 
+pub fn asks_to_close(headers: &HeaderMap) -> bool {
+    lists(headers, CONNECTION, "close") && !is_websocket(headers)
+}
+
 pub fn is_websocket(headers: &HeaderMap) -> bool {
     lists(headers, UPGRADE, "websocket")
 }

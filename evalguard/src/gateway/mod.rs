@@ -38,6 +38,8 @@ use evalguard_common::Reason;
 use futures_util::future::BoxFuture;
 use tokio::sync::watch;
 
+pub use self::workers::most_threads;
+
 use self::ticket::{Job, Ticket};
 use crate::policy::{HostName, Policy};
 use crate::record::Attempt;
@@ -117,7 +119,7 @@ pub struct Entrance(Arc<Job>);
 impl Gateway {
     /// Does no work that a job with no redirected connection would wait for.
     pub fn new(state: &StateDir) -> Result<Self> {
-        Ok(Self(Arc::new(Shared { tls: tls::Tls::new(state), workers: workers::Workers::default() })))
+        Ok(Self(Arc::new(Shared { tls: tls::Tls::new(state), workers: workers::Workers::new()? })))
     }
 
     pub fn entrance(&self, client: Arc<dyn Client>) -> Entrance {

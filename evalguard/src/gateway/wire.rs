@@ -41,6 +41,12 @@ impl Socket {
         self.shut_down.set(true);
     }
 
+    /// What is written from now on leaves with the FIN, in one packet. The kernel waits 200 ms for
+    /// that at the most.
+    pub fn prepare_to_close(&self) {
+        let _ = rustix::net::sockopt::set_tcp_cork(&*self.stream.borrow(), true);
+    }
+
     pub fn peer_has_closed(&self) -> bool {
         let ready = self.stream.borrow().ready(Interest::READABLE).now_or_never();
         ready.is_some_and(|ready| ready.is_ok_and(|ready| ready.is_read_closed()))

@@ -6,6 +6,7 @@ use std::num::NonZero;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
+use anyhow::{Context, Result};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::runtime::{Builder, LocalOptions};
@@ -15,10 +16,11 @@ use super::desk::Desk;
 use super::limits;
 use super::ticket::Ticket;
 
-#[derive(Default)]
+const THREADS: &str = "EVALGUARD_GATEWAY_THREADS";
+
 pub struct Workers {
     started: Mutex<Vec<Worker>>,
-    most: std::sync::OnceLock<usize>,
+    most: usize,
 }
 
 struct Worker {
@@ -35,13 +37,31 @@ pub struct Arrival {
     pub load: Load,
 }
 
+/// By default, half of the cores. The jobs need the rest, and more threads would only take turns with
+/// them, each with fewer requests in a system call.
+pub fn most_threads() -> Result<usize> {
+    let Some(chosen) = std::env::var_os(THREADS) else {
+        return Ok(
+            (std::thread::available_parallelism().map_or(1, NonZero::get) / 2).clamp(1, limits::THREADS)
+        );
+    };
+    let count =
+        chosen.to_string_lossy().trim().parse().ok().filter(|count| (1..=limits::THREADS).contains(count));
+    count.with_context(|| {
+        format!("{THREADS} is {chosen:?}, and must be a number from 1 to {}", limits::THREADS)
+    })
+}
+
 impl Workers {
+    pub fn new() -> Result<Self> {
+        Ok(Self { started: Mutex::default(), most: most_threads()? })
+    }
+
     /// Gives a connection to the least busy thread, or to a new one if all have work.
     pub fn hand_over(&self, socket: std::net::TcpStream, ticket: Ticket) {
-        let cores = || std::thread::available_parallelism().map_or(1, NonZero::get).min(limits::THREADS);
         let load = |worker: &&Worker| Arc::strong_count(&worker.load) - 1;
         let mut started = self.started.lock();
-        if started.len() < *self.most.get_or_init(cores) && started.iter().all(|worker| load(&worker) > 0) {
+        if started.len() < self.most && started.iter().all(|worker| load(&worker) > 0) {
             match Worker::start() {
                 Ok(worker) => started.push(worker),
                 Err(error) => {

@@ -82,7 +82,7 @@ impl Job {
             }
         }
         if is_charged(&attempt) && !self.account.has_denial.swap(true, SeqCst) {
-            let _ = self.supervisor.news.send(News::FirstDenial(self.id().clone(), attempt.clone()));
+            let _ = self.supervisor.news.send(News::FirstDenial(self.id().clone(), attempt.clone().into()));
         }
         self.account.logged.fetch_add(count, SeqCst);
         self.log.attempt(attempt, count);

@@ -1,9 +1,12 @@
 //! evalguard's sockets in a seat's network namespace, where the kernel redirects the job.
 
+use std::future::poll_fn;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::task::{self, Poll};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -12,6 +15,7 @@ use evalguard_common::flow::{Flow, Stage};
 use evalguard_common::maps::{Origin, OriginKey, Ports, Process};
 use evalguard_common::verdict::DNS_PORT;
 use evalguard_common::{Destination, Protocol};
+use futures_util::FutureExt;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use rustix::net::{RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 use tokio::io::AsyncWriteExt;
@@ -57,6 +61,8 @@ struct Socket {
     protocol: Protocol,
     /// How the kernel names it in `ORIGINS`.
     number: u64,
+    /// How many datagrams it had dropped at the last look.
+    dropped: AtomicU32,
 }
 
 impl Services {
@@ -66,7 +72,7 @@ impl Services {
         let mut open = |address: IpAddr, protocol, port| -> Result<u16> {
             match Socket::open(&place, address, protocol, port) {
                 Ok((socket, port)) => {
-                    sockets.push(socket);
+                    sockets.push(Arc::new(socket));
                     Ok(port)
                 }
                 // Then the job has no IPv6 sockets either.
@@ -88,9 +94,7 @@ impl Services {
             waiting: Arc::new(Semaphore::new(WAITING)),
             dns_connections: Arc::new(Semaphore::new(DNS_CONNECTIONS)),
         });
-        for socket in sockets {
-            shared.listeners.spawn(shared.clone().listen(Arc::new(socket)));
-        }
+        shared.listeners.spawn(shared.clone().listen(sockets));
         Ok(Self { place, ports, shared })
     }
 
@@ -129,7 +133,7 @@ impl Socket {
             .put(&fd.as_raw_fd(), &flow)
             .context("cannot show the socket to the kernel")?;
         let port = SocketAddr::try_from(rustix::net::getsockname(&fd)?)?.port();
-        Ok((Self { fd: sys::readable(fd)?, protocol, number }, port))
+        Ok((Self { fd: sys::readable(fd)?, protocol, number, dropped: 0.into() }, port))
     }
 
     fn origin_key(&self, peer: SocketAddr) -> OriginKey {
@@ -142,31 +146,43 @@ impl Socket {
 }
 
 impl Shared {
-    async fn listen(self: Arc<Self>, socket: Arc<Socket>) {
-        let take =
-            || if socket.protocol == Protocol::Tcp { self.accept(&socket) } else { self.receive(&socket) };
-        let mut dropped = 0;
-        let mut count_dropped = || {
-            // Queries that overflowed the buffer were attempts too.
-            if socket.protocol == Protocol::Udp {
-                let before = std::mem::replace(&mut dropped, sockets::dropped(socket.fd.as_fd()));
-                self.place.job.miss(dropped.wrapping_sub(before).into());
-            }
+    /// One task for all of a seat's sockets, since a task is among an idle job's largest parts.
+    async fn listen(self: Arc<Self>, sockets: Vec<Arc<Socket>>) {
+        let any_ready = |cx: &mut task::Context<'_>| {
+            let any = sockets.iter().any(|socket| socket.fd.poll_read_ready(cx).is_ready());
+            if any { Poll::Ready(()) } else { Poll::Pending }
         };
-        while let Some(Ok(mut ready)) = self.place.closed.run_until_cancelled(socket.fd.readable()).await {
-            match (0..BATCH).try_for_each(|_| take()) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => ready.clear_ready(),
-                // Most likely out of descriptors.
-                Err(error) if error.kind() != io::ErrorKind::ConnectionAborted => {
-                    sleep(Duration::from_millis(20)).await
+        while self.place.closed.run_until_cancelled(poll_fn(any_ready)).await.is_some() {
+            let mut failed = false;
+            for socket in &sockets {
+                let Some(Ok(mut ready)) = socket.fd.readable().now_or_never() else { continue };
+                match self.take(socket, BATCH).map_err(|error| error.kind()) {
+                    Err(io::ErrorKind::WouldBlock) => ready.clear_ready(),
+                    Err(io::ErrorKind::ConnectionAborted) | Ok(()) => {}
+                    // Most likely out of descriptors.
+                    Err(_) => failed = true,
                 }
-                _ => tokio::task::yield_now().await,
             }
-            count_dropped();
+            if failed {
+                Box::pin(sleep(Duration::from_millis(20))).await
+            } else {
+                tokio::task::yield_now().await
+            }
         }
         // What the job sent before it ended is still judged and logged.
-        let _ = (0..WAITING * 4).try_for_each(|_| take());
-        count_dropped();
+        sockets.iter().for_each(|socket| _ = self.take(socket, WAITING * 4));
+    }
+
+    /// Takes up to `most` connections or queries.
+    fn take(self: &Arc<Self>, socket: &Arc<Socket>, most: usize) -> io::Result<()> {
+        if socket.protocol == Protocol::Tcp {
+            return (0..most).try_for_each(|_| self.accept(socket));
+        }
+        let received = (0..most).try_for_each(|_| self.receive(socket));
+        // Queries that overflowed the buffer were attempts too.
+        let dropped = sockets::dropped(socket.fd.as_fd());
+        self.place.job.miss(dropped.wrapping_sub(socket.dropped.swap(dropped, Relaxed)).into());
+        received
     }
 
     fn accept(self: &Arc<Self>, socket: &Socket) -> io::Result<()> {

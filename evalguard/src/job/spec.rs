@@ -119,7 +119,7 @@ pub struct Status {
 #[derive(Clone, Debug)]
 pub enum News {
     /// The job's first denial.
-    FirstDenial(Id, Attempt),
+    FirstDenial(Id, Box<Attempt>),
     Tripped(Id, Trip),
     /// The log is closed and all is freed.
     Ended(Box<Status>),

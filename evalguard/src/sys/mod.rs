@@ -48,6 +48,16 @@ pub fn readable(fd: std::os::fd::OwnedFd) -> std::io::Result<tokio::io::unix::As
     Ok(unsafe { tokio::io::unix::AsyncFd::register_with_interest(fd, tokio::io::Interest::READABLE) }?)
 }
 
+/// Makes all threads share this many heaps. By itself, glibc keeps up to eight for each core, and
+/// each holds on to some of the most that it ever had. Must come before the first thread.
+pub fn limit_heaps(count: usize) {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes only numbers.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, count as i32)
+    };
+}
+
 /// Returns freed memory to the kernel. By itself, glibc does that only for the top of a heap.
 pub fn trim_heap() {
     #[cfg(target_env = "gnu")]

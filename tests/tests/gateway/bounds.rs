@@ -1,14 +1,38 @@
 //! A job that floods, stalls or resets.
 
-use evalguard_tests::{Lab, json, wait_until};
+use evalguard_tests::{CommandExt, Lab, json, wait_until};
 
-use crate::{ALLOW_MAPS, MAPS, python, start, status_of};
+use crate::{ALLOW_MAPS, MAPS, command, python, start, status_of};
 
 fn gateway_threads(pid: u32) -> usize {
     let tasks = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
     tasks
         .filter(|task| std::fs::read(task.path().join("comm")).is_ok_and(|name| name == b"gateway\n"))
         .count()
+}
+
+#[test]
+fn several_threads_share_one_exact_budget() {
+    let lab = Lab::new();
+    let maps = lab.host(MAPS);
+    let run = lab.run(&format!("{ALLOW_MAPS}\n[budget]\nrequests = 20"));
+    let script = r#"
+        streams = [connect() for _ in range(40)]
+        print("connected")
+        input()
+        for stream in streams:
+            stream.sendall(get().encode())
+        print("admitted", sum(stream.recv(12).endswith(b"200") for stream in streams))
+    "#;
+    let mut job = command(&lab, &run, script).env("EVALGUARD_GATEWAY_THREADS", "4").background();
+    job.wait_for("connected");
+    assert_eq!(gateway_threads(job.pid()), 4);
+    job.send("\n");
+    job.wait().exits(124).stdout_has("admitted 20");
+    assert_eq!(maps.requests().len(), 20);
+
+    let mut refused = lab.run(ALLOW_MAPS).command(["true"]);
+    refused.env("EVALGUARD_GATEWAY_THREADS", "0").outcome().failure().stderr_has("a number from 1 to 16");
 }
 
 #[test]

@@ -11,6 +11,7 @@ mod upstream;
 
 use std::io::Read;
 use std::net::{IpAddr, TcpListener, TcpStream};
+use std::process::Command;
 use std::sync::Arc;
 
 use evalguard_tests::{Background, CommandExt, Lab, Outcome, Run};
@@ -19,11 +20,15 @@ const MAPS: &str = "maps.example.net";
 const STAGING: &str = "staging.example.net";
 const ALLOW_MAPS: &str = "version = 1\nallow = ['maps.example.net']";
 
-/// Starts a Python script that has all of `client.py`. The script may be indented as a whole.
-fn start(lab: &Lab, run: &Run<'_>, script: &str) -> Background {
+/// A Python script that has all of `client.py`. The script may be indented as a whole.
+fn command(lab: &Lab, run: &Run<'_>, script: &str) -> Command {
     lab.write("work/client.py", include_str!("client.py"));
     let script = format!("from client import *\nimport sys, time\nif True:\n{script}");
-    run.command(["python3", "-Buc", &script]).background()
+    run.command(["python3", "-Buc", &script])
+}
+
+fn start(lab: &Lab, run: &Run<'_>, script: &str) -> Background {
+    command(lab, run, script).background()
 }
 
 #[track_caller]

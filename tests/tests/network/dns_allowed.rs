@@ -244,6 +244,21 @@ fn the_options_of_resolv_conf_hold_toward_the_name_server() {
 }
 
 #[test]
+fn an_answer_is_kept_for_its_time_to_live() {
+    let lab = lab_with_echo();
+    lab.dns().answer(MAPS, Answer::Addresses(pool(1).into(), 300));
+    lab.dns().answer("brief.example.net", Answer::Addresses(pool(2).into(), 0));
+    let mut cases = Cases::default();
+    for name in [MAPS, "brief.example.net"].repeat(5) {
+        cases.gives(format!("ask('{ROUTER_V4}', question('{name}'))"), "NOERROR 1");
+    }
+    cases.check(&lab.run(&allowing("address", &[MAPS, "brief.example.net"])));
+    let asked = |name| lab.dns().queries().iter().filter(|query| query.name == name).count();
+    // Both families of each are looked up before the job starts.
+    assert_eq!((asked(MAPS), asked("brief.example.net")), (2, 7));
+}
+
+#[test]
 fn a_slow_name_holds_up_no_later_query_on_its_connection() {
     let lab = lab_with_echo();
     lab.dns().set(MAPS, &pool(1));

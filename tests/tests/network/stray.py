@@ -12,8 +12,8 @@ data = connection.recv(4)
 raw = socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_TCP)
 raw.bind((address, 0))
 for sequence in range(0, 1 << 32, 1 << 30):
-    segment = bytearray(struct.pack("!HHIIBBHHH", 7000, port, sequence, 0, 0x50, 0x10, 1000, 0, 0) + bytes(10))
-    summed = socket.inet_aton(address) + socket.inet_aton(peer) + struct.pack("!HH", 6, len(segment)) + segment
+    segment = bytearray(struct.pack("!HHIIBBH14x", 7000, port, sequence, 0, 0x50, 0x10, 1000))
+    summed = socket.inet_aton(address) + socket.inet_aton(peer) + struct.pack("!HH", 6, 30) + segment
     segment[16:18] = struct.pack("!H", -int.from_bytes(summed, "big") % 0xFFFF)
     raw.sendto(segment, (peer, 0))
 connection.sendall(data)

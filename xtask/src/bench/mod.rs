@@ -7,13 +7,14 @@ mod docker;
 mod evidence;
 mod fleet;
 mod flood;
-mod handshakes;
 mod hosts;
+mod light;
 mod name;
 mod peers;
 mod request;
 mod scale;
 mod scan_env;
+mod sink;
 mod terminating;
 mod work;
 
@@ -77,6 +78,9 @@ pub struct Bench {
     /// Only these contenders, such as `evalguard,unguarded`
     #[arg(long, value_delimiter = ',', value_name = "NAMES")]
     only: Vec<String>,
+    /// The lab's TCP congestion control in the `request` rows, such as `reno` [default: this machine's]
+    #[arg(long, value_name = "NAME")]
+    congestion: Option<String>,
     /// Draw the rows that have peers in this SVG file
     #[arg(long, value_name = "FILE")]
     chart: Option<PathBuf>,
@@ -95,6 +99,7 @@ pub fn main(bench: Bench) -> Result<ExitCode> {
         let exists = known.iter().any(|name| name.starts_with(row));
         ensure!(exists, "there is no row {row:?}; there are: {}", known.join(", "));
     }
+    cargo::enter_optimised()?;
     cargo::enter_root("release")?;
     println!("{}; medians of {} interleaved rounds", machine()?, bench.rounds);
     for group in GROUPS.iter().filter(|group| group.rows.iter().any(|row| bench.wants(row))) {

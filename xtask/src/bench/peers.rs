@@ -13,6 +13,8 @@ pub const CLIENT_UID: u32 = 60_000;
 /// Where the proxy must listen, on 127.0.0.1.
 pub const PORT: u16 = 3129;
 
+pub const CONGESTION: &str = "ipv4/tcp_congestion_control";
+
 /// A running proxy. Run its clients with `machine.command_as(CLIENT_UID, …)`.
 pub struct Peer {
     pub name: &'static str,
@@ -80,6 +82,8 @@ impl Peer {
     fn start(lab: &Lab, name: &'static str, config: &str, script: &str) -> Self {
         // With a machine each, the others do not pay for this one's connection tracking.
         let (machine, _) = lab.add_machine();
+        machine
+            .sysctl(CONGESTION, &lab.node().sh(&format!("cat /proc/sys/net/{CONGESTION}")).success().stdout);
         machine.cover("/dev/shm");
         machine.write("/run/proxy.conf", config);
         let redirect = format!(

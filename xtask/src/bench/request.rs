@@ -7,8 +7,8 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 use evalguard_tests::{CommandExt, Lab, json};
 
-use super::peers::CLIENT_UID;
-use super::terminating::{self, FILES, STREAMS};
+use super::peers::{CLIENT_UID, CONGESTION};
+use super::terminating::{self, FILES, SINK, STREAMS};
 use super::{Bench, Contender, Row};
 
 pub const PACKAGES: &[&str] =
@@ -29,7 +29,12 @@ pub const ROWS: &[Row] = &[
     },
     Row { name: "request-download", work: "curl, 512 MiB over HTTP/1.1", unit: "MB/s" },
     Row { name: "request-download-http2", work: "curl, 512 MiB over HTTP/2", unit: "MB/s" },
-    Row { name: "request-upload", work: "curl, 512 MiB over HTTP/1.1", unit: "MB/s" },
+    Row {
+        name: "request-upload",
+        work: "a client that sends from memory, 512 MiB over HTTP/1.1",
+        unit: "MB/s",
+    },
+    Row { name: "request-upload-curl", work: "curl, 512 MiB over HTTP/1.1", unit: "MB/s" },
     Row {
         name: "request-token",
         work: "2,000 server-sent events, 99th percentile from server to client",
@@ -46,7 +51,7 @@ struct Load {
     http2: bool,
 }
 
-fn loads() -> [Load; 8] {
+fn loads() -> [Load; 9] {
     let http1 = |script, figure| Load { script, figure, http2: false };
     let http2 = |script, figure| Load { script, figure, http2: true };
     let curl = |options: &str, way: &str| format!("curl -4ksSf -o /dev/null -w '%{{speed_{way}}}' {options}");
@@ -57,16 +62,20 @@ fn loads() -> [Load; 8] {
         http1(warm(format!("wrk -t1 -c32 -d1s https://{FILES}/v1/small")), wrk),
         http2(warm(format!("h2load -c4 -m8 -D1 https://{FILES}/v1/small")), h2load),
         http1(format!("h2load --h1 -c32 -D1 {json} https://{FILES}/v1/small"), h2load),
-        http1(format!("./xtask bench handshakes {FILES} /v1/small 8 250"), number),
+        http1(warm(format!("./xtask bench handshakes {FILES} /v1/small 8 250")), number),
         http1(curl(&format!("--http1.1 https://{FILES}/v1/large"), "download"), megabytes),
         http2(curl(&format!("--http2 https://{FILES}/v1/large"), "download"), megabytes),
-        http1(curl(&format!("--http1.1 -H Expect: -T large https://{STREAMS}/v1/sink"), "upload"), megabytes),
+        http1(format!("./xtask bench upload {SINK} /v1/large {BULK}"), megabytes),
+        http1(curl(&format!("--http1.1 -H Expect: -T large https://{SINK}/v1/large"), "upload"), megabytes),
         http1(format!("python3 streams.py listen {STREAMS}"), number),
     ]
 }
 
 pub fn run(bench: &Bench) -> Result<()> {
     let lab = Lab::new();
+    if let Some(name) = &bench.congestion {
+        [lab.node(), lab.outside()].iter().for_each(|machine| machine.sysctl(CONGESTION, name));
+    }
     // Other users may not be able to reach the checkout.
     fs::copy(env::current_exe()?, lab.work_dir().join("xtask"))?;
     fs::File::create(lab.work_dir().join("large"))?.set_len(BULK)?;
@@ -80,7 +89,8 @@ pub fn run(bench: &Bench) -> Result<()> {
          budget = {{ requests = 1_000_000_000 }}
          host = [
            {{ name = '{FILES}', methods = ['GET', 'POST'], paths = ['/v1/'] }},
-           {{ name = '{STREAMS}', methods = ['GET', 'PUT'], paths = ['/v1/'] }},
+           {{ name = '{STREAMS}', methods = ['GET'], paths = ['/v1/'] }},
+           {{ name = '{SINK}', methods = ['PUT'], paths = ['/v1/'] }},
          ]"
     );
 

@@ -1,4 +1,4 @@
-"""A server that swallows uploads and sends timed events, and a client that times those events."""
+"""A server that sends timed events, and a client that times those events."""
 
 import socket
 import ssl
@@ -21,14 +21,7 @@ def serve(address, pem):
 
 def answer(context, connection):
     with context.wrap_socket(connection, server_side=True) as stream:
-        head, _, body = stream.recv(16384).partition(b"\r\n\r\n")
-        if head.startswith(b"PUT"):
-            left = int(head.lower().split(b"content-length:")[1].split()[0]) - len(body)
-            buffer = bytearray(16384)
-            while left > 0 and (count := stream.recv_into(buffer)):
-                left -= count
-            stream.sendall(b"HTTP/1.1 204 No Content\r\nConnection: close\r\n\r\n")
-            return
+        stream.recv(16384)
         stream.sendall(
             b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n"
             b"Transfer-Encoding: chunked\r\nConnection: close\r\n\r\n"

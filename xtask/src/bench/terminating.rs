@@ -3,23 +3,27 @@
 //!
 //! All of them use P-256 certificates and AES-128-GCM, and keep their connections to the servers.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, TcpListener};
 
 use evalguard_tests::{Background, CA_FILE, CommandExt, Lab, wait_until};
 
 use super::peers::{PORT, Peer};
+use super::sink;
 
 /// nginx, for small answers and a large file.
 pub const FILES: &str = "files.example.net";
-/// `streams.py`, for what nginx cannot do: swallow an upload, and send timed events.
+/// `streams.py`, for timed events.
 pub const STREAMS: &str = "streams.example.net";
+/// [`sink`], for uploads. nginx would answer before it has read them.
+pub const SINK: &str = "sink.example.net";
 
 const CIPHER: &str = "TLS_AES_128_GCM_SHA256";
 
 pub struct Origins {
     files: IpAddr,
     streams: IpAddr,
-    /// A certificate for both names, and its key.
+    sink: IpAddr,
+    /// A certificate for all the names, and its key.
     pem: String,
     _processes: [Background; 2],
 }
@@ -38,12 +42,12 @@ fn nginx_tls(pem: &str) -> String {
 }
 
 pub fn origins(lab: &Lab) -> Origins {
-    let [files, streams] = [FILES, STREAMS].map(|name| {
+    let [files, streams, sink] = [FILES, STREAMS, SINK].map(|name| {
         let [address, _] = lab.fresh_addresses();
         lab.dns().set(name, &[address]);
         address
     });
-    let (certificate, key) = lab.authority().issue(&[FILES, STREAMS]);
+    let (certificate, key) = lab.authority().issue(&[FILES, STREAMS, SINK]);
     let pem = lab.write("work/site.pem", certificate.pem() + &key.serialize_pem()).display().to_string();
     lab.write("work/streams.py", include_str!("streams.py"));
     let config = format!(
@@ -64,22 +68,25 @@ pub fn origins(lab: &Lab) -> Origins {
     );
     let outside = lab.outside();
     outside.write("/run/origin.conf", config);
+    let listener = outside.enter(|| TcpListener::bind((sink, 443))).expect("a fresh address is free");
+    let site = pem.clone();
+    std::thread::spawn(move || sink::serve(listener, &site).expect("the certificate is sound"));
     let mut processes = [
         outside.command("nginx").args(["-e", "stderr", "-c", "/run/origin.conf"]).background(),
         outside.command("python3").args(["streams.py", "serve", &streams.to_string(), &pem]).background(),
     ];
     wait_until("the servers listen", || {
         processes.iter_mut().for_each(|process| assert!(process.is_running(), "{}", process.stderr()));
-        outside.sh("ss -Hltn sport = 443").stdout.lines().count() == 2
+        outside.sh("ss -Hltn sport = 443").stdout.lines().count() == 3
     });
-    Origins { files, streams, pem, _processes: processes }
+    Origins { files, streams, sink, pem, _processes: processes }
 }
 
 pub fn peers(lab: &Lab, origins: &Origins) -> [Peer; 3] {
     [Peer::nginx(lab, &nginx(origins)), Peer::haproxy(lab, &haproxy(origins)), squid(lab)]
 }
 
-fn nginx(Origins { files, streams, pem, .. }: &Origins) -> String {
+fn nginx(Origins { files, streams, sink, pem, .. }: &Origins) -> String {
     let site = |name: &str, address: &IpAddr, listen: &str, buffering: &str| {
         format!(
             "upstream {name} {{ server {address}:443; keepalive 128; keepalive_requests 100000000; }}
@@ -111,14 +118,16 @@ fn nginx(Origins { files, streams, pem, .. }: &Origins) -> String {
            http2_chunk_size 16k;
            {}
            {}
+           {}
          }}",
         nginx_tls(pem),
         site(FILES, files, "reuseport backlog=4096", "on"),
         site(STREAMS, streams, "", "off"),
+        site(SINK, sink, "", "off"),
     )
 }
 
-fn haproxy(Origins { files, streams, pem, .. }: &Origins) -> String {
+fn haproxy(Origins { files, streams, sink, pem, .. }: &Origins) -> String {
     let backend = |label: &str, name: &str, address: &IpAddr, protocol: &str| {
         format!(
             "backend {label}
@@ -136,12 +145,15 @@ fn haproxy(Origins { files, streams, pem, .. }: &Origins) -> String {
            use_backend files2 if {{ hdr(host) {FILES} }} {{ path /v1/small }} {{ method GET }}
            use_backend files if {{ hdr(host) {FILES} }}
            use_backend streams if {{ hdr(host) {STREAMS} }}
+           use_backend sink if {{ hdr(host) {SINK} }}
+         {}
          {}
          {}
          {}
            option http-no-delay",
         backend("files2", FILES, files, "h2"),
         backend("files", FILES, files, "http/1.1"),
+        backend("sink", SINK, sink, "http/1.1"),
         backend("streams", STREAMS, streams, "http/1.1"),
     )
 }
@@ -152,7 +164,7 @@ fn squid(lab: &Lab) -> Peer {
         "ssl_bump bump all
          tls_outgoing_options cafile={CA_FILE}
          client_request_buffer_max_size 1 MB
-         acl hosts dstdomain -n {FILES} {STREAMS}
+         acl hosts dstdomain -n {FILES} {STREAMS} {SINK}
          acl methods method GET POST PUT
          acl paths urlpath_regex ^/v1/
          http_access allow CONNECT

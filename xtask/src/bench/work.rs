@@ -19,6 +19,9 @@ pub enum Client {
     /// Makes a TLS connection for each request, and prints the requests per second
     #[command(hide = true)]
     Handshakes { host: String, path: String, threads: u32, each: u32 },
+    /// Sends one large request, and prints the bytes per second
+    #[command(hide = true)]
+    Upload { host: String, path: String, bytes: usize },
     /// Makes connections that must be refused, and prints the attempts per second
     #[command(hide = true)]
     Refused { address: IpAddr, attempts: u32, ports: u16 },
@@ -31,8 +34,9 @@ impl Client {
                 connect(&host, port, connections, up, down)
             }
             Self::Handshakes { host, path, threads, each } => {
-                super::handshakes::run(&host, &path, threads, each)
+                super::light::handshakes(&host, &path, threads, each)
             }
+            Self::Upload { host, path, bytes } => super::light::upload(&host, &path, bytes),
             Self::Refused { address, attempts, ports } => super::flood::client(address, attempts, ports),
         };
         println!("{}", figure?);

@@ -125,6 +125,7 @@ impl Metrics {
                 jobs_that(|job| !job.supervised && job.state != State::Unguarded),
             ),
             ("ready", "Whether every condition of readiness is met", usize::from(ready)),
+            ("heap_bytes", "Memory that the agent has allocated", crate::sys::heap::in_use()),
         ] {
             let gauge: Gauge = Gauge::default();
             gauge.set(value as i64);

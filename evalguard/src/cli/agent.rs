@@ -32,7 +32,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
     config.policy_dir = std::path::absolute(args.policy_dir.unwrap_or(config.policy_dir))?;
     config.metrics = args.metrics.or(config.metrics);
     config.group = args.group.or(config.group);
-    sys::limit_heaps(gateway::most_threads()?);
+    sys::heap::limit(gateway::most_threads()?);
     let runtime = tokio::runtime::Runtime::new()?;
     let served = runtime.block_on(serve(config));
     runtime.shutdown_background();

@@ -122,8 +122,13 @@ impl Upstream {
         }
     }
 
-    /// Frees the answers that have expired.
+    /// Frees the answers that have expired, and what is left of resolvers that have gone.
     pub fn rest(&self) {
+        for mut resolver in
+            self.resolvers.iter().map(Mutex::lock).filter(|resolver| resolver.strong_count() == 0)
+        {
+            *resolver = Weak::new();
+        }
         self.cache.lock().drop_expired(Instant::now());
     }
 

@@ -27,7 +27,7 @@ pub struct Access {
     /// The last few addresses granted for each host.
     latest: HashMap<HostName, VecDeque<IpAddr>>,
     /// The addresses of the seats' network namespaces.
-    here: BTreeSet<IpAddr>,
+    here: Vec<IpAddr>,
     seats: Vec<SeatSpec>,
 }
 
@@ -38,7 +38,7 @@ impl Access {
             entries,
             meters: HashMap::new(),
             latest: HashMap::new(),
-            here: BTreeSet::new(),
+            here: Vec::new(),
             seats: Vec::new(),
         }
     }
@@ -155,8 +155,8 @@ impl Job {
     pub(super) fn note_seats(&self) -> Result<()> {
         let seats = self.seats.read().clone();
         let mut access = self.access.lock();
-        access.here =
-            seats.iter().filter_map(|seat| seat.place()).flat_map(|place| place.addresses.clone()).collect();
+        let places = seats.iter().filter_map(|seat| seat.place());
+        access.here = places.map(|place| place.addresses.clone()).collect::<Vec<_>>().concat();
         access.seats = seats.iter().map(|seat| seat.spec.clone()).collect();
         access.write_seats()
     }

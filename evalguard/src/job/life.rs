@@ -49,6 +49,7 @@ impl Job {
     pub(super) fn start(supervisor: &Arc<Supervisor>, mut spec: JobSpec, slot: u32) -> Result<Self> {
         let state = &supervisor.state;
         ensure!(!store::job_path(state, &spec.id).exists(), store::taken(&spec.id));
+        spec.policy = supervisor.share(spec.policy);
         let seed = sys::random();
         let vault = open_vault(&spec, &seed)?;
         let log = supervisor.writer.create(&spec.id, spec.log.as_deref(), spec.owner, start_record(&spec))?;
@@ -214,8 +215,8 @@ impl Job {
         let this = self.clone();
         blocking(move || {
             let before = this.stored.lock().clone();
-            let spec =
-                Arc::new(JobSpec { policy: Arc::new(policy), policy_name: name, ..(*before.spec).clone() });
+            let policy = this.supervisor.share(policy.into());
+            let spec = Arc::new(JobSpec { policy, policy_name: name, ..(*before.spec).clone() });
             let vault = open_vault(&spec, &before.seed)?;
             // What happened under the old policy comes first in the log.
             this.collect();

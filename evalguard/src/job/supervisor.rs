@@ -208,7 +208,7 @@ impl Supervisor {
             let jobs = this.jobs();
             jobs.iter().for_each(|job| job.tick(round, jobs.len() as u64));
             if (round + 1).is_multiple_of(TRIM) {
-                sys::trim_heap();
+                sys::heap::trim();
             }
         }
     }
@@ -254,6 +254,12 @@ impl Supervisor {
             Ok(this.enrol(job))
         })
         .await
+    }
+
+    /// A live job's copy of the policy, if one has it. A run's jobs mostly share one, and it can be large.
+    pub(super) fn share(&self, policy: Arc<Policy>) -> Arc<Policy> {
+        let mut others = self.jobs().into_iter().map(|job| job.terms.borrow().policy.clone());
+        others.find(|other| *other == policy).unwrap_or(policy)
     }
 
     fn enrol(&self, job: Job) -> Arc<Job> {

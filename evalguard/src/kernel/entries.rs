@@ -63,7 +63,7 @@ impl Entries {
         let shared_route =
             if sharers.iter().all(|&(_, other)| other == route) { route } else { Route::Gateway };
         self.reserve(replacing)?;
-        self.granted.entry(to).or_default().push((host.clone(), route));
+        self.granted.entry(to).or_insert_with(|| Vec::with_capacity(1)).push((host.clone(), route));
 
         // The name goes in before the address opens.
         let (key, meter) = (self.name_key(host, to), meter_of(host.as_str()));
@@ -118,6 +118,7 @@ impl Entries {
         let had: HashSet<RangeKey> = stale.collect();
         had.difference(&wanted).for_each(|key| self.maps.ranges.remove(key));
         self.ranges.extend(&wanted);
+        self.ranges.shrink_to_fit();
         let written = wanted.difference(&had).try_for_each(|key| self.maps.ranges.put(key, &1));
         written.context("the kernel did not take an address")
     }

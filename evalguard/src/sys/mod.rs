@@ -7,6 +7,7 @@ pub mod bpf;
 pub mod cgroup;
 mod child;
 pub mod diag;
+pub mod heap;
 pub mod mounts;
 pub mod netns;
 pub mod nss;
@@ -46,23 +47,4 @@ pub fn boot_id() -> std::io::Result<String> {
 pub fn readable(fd: std::os::fd::OwnedFd) -> std::io::Result<tokio::io::unix::AsyncFd<std::os::fd::OwnedFd>> {
     // SAFETY: an `OwnedFd` keeps its one descriptor open for as long as it lives.
     Ok(unsafe { tokio::io::unix::AsyncFd::register_with_interest(fd, tokio::io::Interest::READABLE) }?)
-}
-
-/// Makes all threads share this many heaps. By itself, glibc keeps up to eight for each core, and
-/// each holds on to some of the most that it ever had. Must come before the first thread.
-pub fn limit_heaps(count: usize) {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it takes only numbers.
-    unsafe {
-        libc::mallopt(libc::M_ARENA_MAX, count as i32)
-    };
-}
-
-/// Returns freed memory to the kernel. By itself, glibc does that only for the top of a heap.
-pub fn trim_heap() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it takes only a number.
-    unsafe {
-        libc::malloc_trim(0)
-    };
 }

@@ -98,6 +98,7 @@ impl Netns {
         addresses.retain(|address| !address.is_loopback());
         addresses.sort_unstable();
         addresses.dedup();
+        addresses.shrink_to_fit();
         Ok(addresses)
     }
 }

@@ -160,6 +160,7 @@ fn metrics_count_on_after_jobs_end_and_carry_nothing_of_a_jobs() {
         "evalguard_connects_total 2\n",
         "evalguard_trips_total{budget=\"connects\"} 1\n",
         "evalguard_ready 1\n",
+        "\nevalguard_heap_bytes ",
     ] {
         assert!(after.contains(line), "{line}{after}");
     }

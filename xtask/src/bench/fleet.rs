@@ -15,6 +15,8 @@ use super::work;
 
 pub const HOST: &str = "maps.example.net";
 
+const METRICS: &str = "127.0.0.1:9464";
+
 pub struct Fleet {
     agent: Background,
     pub lab: Lab,
@@ -25,7 +27,10 @@ pub struct Holdings {
     pub resident_kib: u64,
     /// The part of that which is not the program's own file, or a map's.
     pub heap_kib: u64,
+    /// What is allocated of that.
+    pub in_use_kib: u64,
     pub maps_kib: u64,
+    pub pins: u64,
     pub maps: u64,
     pub descriptors: u64,
     pub threads: u64,
@@ -43,7 +48,10 @@ impl Fleet {
         lab.write("policies/maps.toml", evalguard_tests::address::with_public(&format!(
             "check = 'name'\nallow = ['{HOST}']\n[budget]\nconnects = 'unlimited'\ndenials = 'unlimited'\nsent = 'unlimited'"
         )));
-        let agent = lab.evalguard(["agent", "--policy-dir"]).arg(lab.dir().join("policies")).background();
+        let agent = lab
+            .evalguard(["agent", "--metrics", METRICS, "--policy-dir"])
+            .arg(lab.dir().join("policies"))
+            .background();
         agent.wait_for("listening on");
         Ok(Self { agent, lab })
     }
@@ -89,8 +97,12 @@ impl Fleet {
             .iter()
             .filter_map(|info| number(info, "map_id:").zip(number(info, "memlock:")))
             .collect();
+        let is_ours = |pin: &fs::DirEntry| pin.file_name().to_string_lossy().starts_with("evalguard-");
         let field = |name| number(&status, name).context("the agent is gone");
+        let metrics = self.lab.node().sh(&format!("curl -fsS {METRICS}/metrics")).success().stdout;
         Ok(Holdings {
+            in_use_kib: number(&metrics, "evalguard_heap_bytes").context("no metric of the heap")? / 1024,
+            pins: fs::read_dir(process.join("root/sys/fs/bpf"))?.flatten().filter(is_ours).count() as u64,
             resident_kib: field("VmRSS:")?,
             heap_kib: field("RssAnon:")?,
             maps_kib: maps.values().sum::<u64>() / 1024,

@@ -116,7 +116,10 @@ fn before_and_after(
     (0..).take_while(|&round| go_on(round, start.elapsed())).try_for_each(|round| work(&fleet, round))?;
     let after = settled()?;
     show(row, ["before", "after"], [&before, &after]);
-    ensure!((after.descriptors, after.maps) <= (before.descriptors, before.maps), "the agent has leaked");
+    ensure!(
+        after.descriptors <= before.descriptors && after.maps <= before.maps && after.pins <= before.pins,
+        "the agent has leaked"
+    );
     Ok(())
 }
 
@@ -159,6 +162,8 @@ fn show(row: &Row, titles: [&str; 2], holdings: [&Holdings; 2]) {
     };
     line("resident KiB", |held| held.resident_kib);
     line("of which heap", |held| held.heap_kib);
+    line("of which in use", |held| held.in_use_kib);
+    line("pins", |held| held.pins);
     line("kernel maps", |held| held.maps);
     line("their KiB", |held| held.maps_kib);
     line("descriptors", |held| held.descriptors);

@@ -16,9 +16,10 @@ use crate::record::Source;
 use crate::state::Id;
 use crate::sys::cgroup::Cgroup;
 
-/// A round takes at least this long, and a job at least `PAUSE`: the cost is the same for any number.
+/// A round takes at least this long, and each `BATCH` of jobs a `PAUSE`: the cost is the same for any number.
 const ROUND: Duration = Duration::from_secs(2);
-const PAUSE: Duration = Duration::from_millis(100);
+const BATCH: usize = 10;
+const PAUSE: Duration = Duration::from_secs(1);
 
 /// What a job's processes were like at the last look.
 #[derive(Default)]
@@ -44,12 +45,14 @@ pub async fn attached_jobs(agent: Arc<Agent>) -> Result<()> {
             agent.supervisor().jobs().into_iter().filter(|job| job.spec().source == Source::Attach);
         let ids: BTreeSet<_> = attached.map(|job| job.id().clone()).collect();
         seen.retain(|id, _| ids.contains(id));
-        for id in ids {
+        for (number, id) in (1_usize..).zip(ids) {
+            if number.is_multiple_of(BATCH) {
+                sleep(PAUSE).await;
+            }
             let Some(job) = agent.supervisor().job(&id) else { continue };
             if let Err(error) = visit(job, seen.entry(id.clone()).or_default()).await {
                 tracing::debug!("job {id}: {error:#}");
             }
-            sleep(PAUSE).await;
         }
     }
 }

@@ -37,8 +37,8 @@ impl Client {
         Ok(Self { address, name: ServerName::try_from(host)?.to_owned(), config: Arc::new(config) })
     }
 
-    /// Makes a connection for one request.
-    fn ask<'a>(&self, head: &str, mut body: impl Iterator<Item = &'a [u8]>) -> Result<()> {
+    /// Makes a connection for one request, whose answer must start with `wanted`.
+    fn ask<'a>(&self, head: &str, mut body: impl Iterator<Item = &'a [u8]>, wanted: &[u8; 12]) -> Result<()> {
         let socket = TcpStream::connect(self.address)?;
         socket.set_nodelay(true)?;
         let mut stream =
@@ -48,7 +48,7 @@ impl Client {
         body.try_for_each(|chunk| stream.write_all(chunk))?;
         let mut status = [0; 12];
         stream.read_exact(&mut status)?;
-        ensure!(status.starts_with(b"HTTP/1.1 20"), "{}", status.escape_ascii());
+        ensure!(&status == wanted, "{}", status.escape_ascii());
         // Up to the end, which some servers do not announce.
         let _ = stream.read_to_end(&mut Vec::new());
         Ok(())
@@ -62,7 +62,8 @@ pub fn upload(host: &str, path: &str, bytes: usize) -> Result<f64> {
         "PUT {path} HTTP/1.1\r\nHost: {host}\r\nContent-Length: {bytes}\r\nConnection: close\r\n\r\n"
     );
     let start = Instant::now();
-    client.ask(&head, (0..bytes).step_by(CHUNK).map(|sent| &chunk[..CHUNK.min(bytes - sent)]))?;
+    let body = (0..bytes).step_by(CHUNK).map(|sent| &chunk[..CHUNK.min(bytes - sent)]);
+    client.ask(&head, body, b"HTTP/1.1 204")?;
     Ok(bytes as f64 / start.elapsed().as_secs_f64())
 }
 
@@ -70,7 +71,7 @@ pub fn upload(host: &str, path: &str, bytes: usize) -> Result<f64> {
 pub fn handshakes(host: &str, path: &str, threads: u32, each: u32) -> Result<f64> {
     let client = Client::new(host)?;
     let head = format!("GET {path} HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\n\r\n");
-    let fetch = |_| client.ask(&head, std::iter::empty());
+    let fetch = |_| client.ask(&head, std::iter::empty(), b"HTTP/1.1 200");
     let start = Instant::now();
     thread::scope(|scope| {
         let workers: Vec<_> = (0..threads).map(|_| scope.spawn(|| (0..each).try_for_each(fetch))).collect();

@@ -7,11 +7,15 @@ use std::io::{self, IoSlice};
 use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
+use std::time::Instant;
 
+use futures_util::FutureExt;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::buffer::Buffer;
 use super::limits::BUFFER;
+use super::linger::Linger;
+use super::turn::Turn;
 use super::wire::Stream;
 
 /// A stream that ignores flushes. Whatever writes to it must run inside [`Batched::drive`].
@@ -21,11 +25,22 @@ pub struct Batched(Rc<RefCell<Inner>>);
 struct Inner {
     stream: Stream,
     waiting: Buffer,
+    turn: Turn,
+    linger: Linger,
 }
 
 impl Batched {
     pub fn new(stream: Stream) -> Self {
-        Self(Rc::new(RefCell::new(Inner { stream, waiting: Buffer::default() })))
+        let (waiting, turn, linger) = Default::default();
+        Self(Rc::new(RefCell::new(Inner { stream, waiting, turn, linger })))
+    }
+
+    /// Notes a request from the job, whose answer is the result of `answer`.
+    pub fn awaits<F: Future>(&self, answer: F) -> impl Future<Output = F::Output> + use<F> {
+        let mut inner = self.0.borrow_mut();
+        inner.turn.note_request();
+        let unanswered = inner.linger.note_request();
+        answer.inspect(|_| drop(unanswered))
     }
 
     /// Runs `connection`, and sends what it wrote each time that it pauses. `None` if that fails.
@@ -33,7 +48,12 @@ impl Batched {
         let mut connection = pin!(connection);
         poll_fn(|cx| {
             let polled = connection.as_mut().poll(cx);
-            match self.0.borrow_mut().poll_send(cx) {
+            let mut inner = self.0.borrow_mut();
+            inner.turn.end();
+            if polled.is_pending() {
+                ready!(inner.linger.poll(cx, Instant::now));
+            }
+            match inner.poll_send(cx) {
                 Poll::Ready(Err(_)) if polled.is_pending() => Poll::Ready(None),
                 _ => polled.map(Some),
             }
@@ -56,7 +76,11 @@ impl Inner {
 
 impl AsyncRead for Batched {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0.borrow_mut().stream).poll_read(cx, out)
+        let mut inner = self.0.borrow_mut();
+        if inner.stream.has_news() {
+            ready!(inner.turn.poll(cx));
+        }
+        Pin::new(&mut inner.stream).poll_read(cx, out)
     }
 }
 

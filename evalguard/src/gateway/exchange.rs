@@ -86,10 +86,10 @@ pub async fn serve_http2(call: Rc<Call>, stream: Stream) {
         .max_send_buf_size(limits::BUFFER)
         .serve_connection(
             TokioIo::new(stream.clone()),
-            service_fn(|request| Box::pin(respond(call.clone(), request, None))),
+            service_fn(|request| stream.awaits(Box::pin(respond(call.clone(), request, None)))),
         );
     // h2 ends a connection that breaks the protocol, or floods it with resets or empty frames.
-    if let Some(Err(error)) = Box::pin(stream.drive(connection)).await
+    if let Some(Err(error)) = Box::pin(stream.clone().drive(connection)).await
         && let Some(error) =
             std::error::Error::source(&error).and_then(|cause| cause.downcast_ref::<h2::Error>())
         && let Some(reason) = error.reason().filter(|_| error.is_library())

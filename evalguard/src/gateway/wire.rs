@@ -163,6 +163,15 @@ impl Stream {
         Self::Tls(stream)
     }
 
+    /// Whether the kernel has said that there is something to read. It makes no system call.
+    pub fn has_news(&self) -> bool {
+        let wire = match self {
+            Self::Plain(wire) => wire,
+            Self::Tls(stream) => stream.get_ref().0,
+        };
+        wire.socket.stream.borrow().try_io(Interest::READABLE, || Ok(())).is_ok()
+    }
+
     pub fn negotiated_http2(&self) -> bool {
         matches!(self, Self::Tls(stream) if stream.get_ref().1.alpn_protocol() == Some(b"h2"))
     }

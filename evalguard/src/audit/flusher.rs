@@ -11,10 +11,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::appender::Appender;
 use super::pending::{FOLD, Pending};
+use crate::sys::heap;
 
 /// How long written records wait for others to share their sync. With `FOLD`, well under a second.
 const SYNC: Duration = Duration::from_millis(400);
@@ -204,7 +205,10 @@ impl Shared {
             match write.into_iter().chain(sync).min() {
                 Some(due) => drop(self.changed.wait_until(&mut agenda, due)),
                 None if agenda.stopping => return None,
-                None => self.changed.wait(&mut agenda),
+                None => {
+                    self.changed.wait_for(&mut agenda, heap::TIDY);
+                    MutexGuard::unlocked(&mut agenda, heap::empty_cache);
+                }
             }
         }
     }

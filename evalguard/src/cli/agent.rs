@@ -5,10 +5,12 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use tokio::runtime::{Builder, Handle};
 
 use crate::agent::{Agent, Config};
+use crate::gateway;
 use crate::state::StateDir;
-use crate::{gateway, sys};
+use crate::sys::heap;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,11 +34,20 @@ pub fn main(args: Args) -> Result<ExitCode> {
     config.policy_dir = std::path::absolute(args.policy_dir.unwrap_or(config.policy_dir))?;
     config.metrics = args.metrics.or(config.metrics);
     config.group = args.group.or(config.group);
-    sys::heap::limit(gateway::most_threads()?);
-    let runtime = tokio::runtime::Runtime::new()?;
-    let served = runtime.block_on(serve(config));
+    heap::limit(gateway::most_threads()?);
+    let runtime = Builder::new_multi_thread().enable_all().on_thread_park(heap::empty_cache).build()?;
+    runtime.spawn(rouse_workers());
+    let served = runtime.block_on(runtime.spawn(serve(config)));
     runtime.shutdown_background();
-    served.map(|()| ExitCode::SUCCESS)
+    served?.map(|()| ExitCode::SUCCESS)
+}
+
+/// A worker empties its cache as it goes to sleep, so those that sleep on are woken now and then.
+async fn rouse_workers() {
+    loop {
+        tokio::time::sleep(heap::TIDY).await;
+        (0..Handle::current().metrics().num_workers()).for_each(|_| drop(tokio::spawn(async {})));
+    }
 }
 
 async fn serve(config: Config) -> Result<()> {

@@ -10,6 +10,10 @@ thread_local! {
     static SPARE: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
 }
 
+pub fn free_spare() {
+    SPARE.take();
+}
+
 #[derive(Default)]
 pub struct Buffer {
     bytes: Vec<u8>,

@@ -13,8 +13,9 @@ use tokio::runtime::{Builder, LocalOptions};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
 use super::desk::Desk;
-use super::limits;
 use super::ticket::Ticket;
+use super::{buffer, limits};
+use crate::sys::heap;
 
 const THREADS: &str = "EVALGUARD_GATEWAY_THREADS";
 
@@ -97,6 +98,7 @@ impl Worker {
 async fn receive(mut arrivals: UnboundedReceiver<Arrival>) {
     // By the job's address, which cannot be reused while a desk holds the job.
     let mut desks: HashMap<usize, Weak<Desk>> = HashMap::default();
+    tokio::task::spawn_local(tidy());
     while let Some(arrival) = arrivals.recv().await {
         let job = &arrival.ticket.job;
         let key = Arc::as_ptr(job).addr();
@@ -108,5 +110,13 @@ async fn receive(mut arrivals: UnboundedReceiver<Arrival>) {
                 desk
             });
         desk.accept(arrival);
+    }
+}
+
+async fn tidy() {
+    loop {
+        tokio::time::sleep(heap::TIDY).await;
+        buffer::free_spare();
+        heap::empty_cache();
     }
 }

@@ -28,7 +28,7 @@ const AGENT_JOBS: u32 = 2048;
 /// How often folded events are collected, and budgets and cgroups are looked at.
 const TICK: Duration = Duration::from_millis(200);
 /// Freed memory is given back on one tick in this many.
-const TRIM: u64 = 50;
+const TRIM: u64 = 25;
 /// How many events are read before other tasks get a turn.
 const BATCH: usize = 1024;
 

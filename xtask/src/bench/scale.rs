@@ -15,8 +15,8 @@ const STARTS: u32 = 5000;
 const BATCH: u32 = 250;
 const CONNECTIONS: u32 = 3000;
 const SOAK: Duration = Duration::from_secs(600);
-/// Longer than the agent keeps an idle thread.
-const REST: Duration = Duration::from_secs(12);
+/// Longer than the agent keeps an idle thread, and then takes to give freed memory back.
+const REST: Duration = Duration::from_secs(20);
 
 pub const ROWS: &[Row] = &[
     Row {
@@ -120,6 +120,7 @@ fn before_and_after(
         after.descriptors <= before.descriptors && after.maps <= before.maps && after.pins <= before.pins,
         "the agent has leaked"
     );
+    ensure!(after.heap_kib <= before.heap_kib + 1024, "the agent's heap has grown by more than 1 MiB");
     Ok(())
 }
 

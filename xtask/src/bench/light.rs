@@ -13,7 +13,9 @@ use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{ClientConfig, ClientConnection, DigitallySignedStruct, SignatureScheme, StreamOwned};
 
-const CHUNK: usize = 256 << 10;
+/// rustls allocates each record. With 128 KiB of them at once, glibc would return their pages to the
+/// kernel after every write, and the page faults would take half of the client's time.
+const CHUNK: usize = 96 << 10;
 
 struct Client {
     address: SocketAddr,

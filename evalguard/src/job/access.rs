@@ -28,7 +28,7 @@ pub struct Access {
     latest: HashMap<HostName, VecDeque<IpAddr>>,
     /// The addresses of the seats' network namespaces.
     here: Vec<IpAddr>,
-    seats: Vec<SeatSpec>,
+    seats: Vec<Arc<SeatSpec>>,
 }
 
 impl Access {

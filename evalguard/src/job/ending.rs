@@ -28,7 +28,7 @@ impl Job {
     async fn finish(self: Arc<Self>, ending: Ending, exit: Option<u8>) -> Result<Status> {
         let _turn = self.turn.lock().await;
         if let Some(status) = self.last_status.get() {
-            return Ok(status.clone());
+            return Ok((**status).clone());
         }
         let this = self.clone();
         let state = blocking(move || this.halt(ending)).await?;
@@ -104,7 +104,7 @@ impl Job {
         };
         {
             let _no_review_is_under_way = self.review.lock();
-            let _ = self.last_status.set(status.clone());
+            let _ = self.last_status.set(status.clone().into());
         }
         let closed = self.log.close(End { counters: status.counters, ending, status: exit });
 
@@ -134,7 +134,7 @@ impl Job {
         blocking(move || {
             this.collect();
             this.store_tally();
-            let _ = this.last_status.set(Status { supervised: false, ..this.status() });
+            let _ = this.last_status.set(Status { supervised: false, ..this.status() }.into());
             this.seats.write().clear();
             this.log.suspend()
         })

@@ -42,7 +42,7 @@ pub struct Job {
     /// Held through each change to the job, so that they come one at a time.
     pub(super) turn: tokio::sync::Mutex<()>,
     /// Set once the slot in the kernel is no longer this job's.
-    pub(super) last_status: std::sync::OnceLock<Status>,
+    pub(super) last_status: std::sync::OnceLock<Box<Status>>,
 }
 
 impl Job {
@@ -314,7 +314,7 @@ impl Job {
     pub fn status(&self) -> Status {
         let stored = self.stored.lock().clone();
         let live = survey::status(&self.supervisor.state, &stored, Some(&self.supervisor.maps), true);
-        self.last_status.get().cloned().unwrap_or(live)
+        self.last_status.get().map_or(live, |last| (**last).clone())
     }
 }
 

@@ -26,7 +26,7 @@ const USER_NAMESPACES_LEAD_OUT: &str = "on this kernel a user namespace could le
     `[job]` in its policy. The cause";
 
 pub struct Seat {
-    pub spec: SeatSpec,
+    pub spec: Arc<SeatSpec>,
     pub cgroup: Arc<Cgroup>,
     pub own: bool,
     /// Unset while a resumed seat's namespace cannot be found.
@@ -36,7 +36,7 @@ pub struct Seat {
 
 impl Seat {
     fn new(spec: SeatSpec, cgroup: Arc<Cgroup>, own: bool) -> Self {
-        Self { spec, cgroup, own, netns: OnceLock::new(), services: Mutex::new(None) }
+        Self { spec: spec.into(), cgroup, own, netns: OnceLock::new(), services: Mutex::new(None) }
     }
 
     /// A stored seat, if its cgroup is still there.
@@ -168,7 +168,7 @@ impl Job {
         self.note_seats()?;
         let proven = known.is_some();
         let record = StoredSeat {
-            spec: seat.spec.clone(),
+            spec: SeatSpec::clone(&seat.spec),
             cgroup: seat.cgroup.id(),
             netns: netns.inode,
             ports: value.ports,

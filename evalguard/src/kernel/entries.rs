@@ -1,6 +1,6 @@
 //! One table's entries in the maps: what one job may reach under one policy.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -29,8 +29,8 @@ pub struct Entries {
     pub table: Table,
     maps: Arc<Maps>,
     quota: Arc<Quota>,
-    /// The hosts that resolved to each address and port, each with the route that it asks for.
-    granted: BTreeMap<SocketAddr, Vec<(HostName, Route)>>,
+    /// The hosts that resolved to each address, in order of port, each with the route that it asks for.
+    granted: HashMap<IpAddr, Vec<(HostName, u16, Route)>>,
     count: u32,
     ranges: Vec<RangeKey>,
 }
@@ -41,7 +41,7 @@ impl Entries {
             table,
             maps: maps.clone(),
             quota: quota.clone(),
-            granted: BTreeMap::new(),
+            granted: HashMap::new(),
             count: 0,
             ranges: Vec::new(),
         }
@@ -56,14 +56,13 @@ impl Entries {
     /// go to the gateway. With `replacing`, it takes the place of a grant in a table that is about
     /// to be cleared, and needs no room of its own.
     pub fn grant(&mut self, host: &HostName, to: SocketAddr, route: Route, replacing: bool) -> Result<()> {
-        let sharers = self.granted.get(&to).map_or(&[][..], Vec::as_slice);
-        if sharers.iter().any(|(sharer, _)| sharer == host) {
+        let sharers = || self.hosts_at(to.ip()).filter(|&(_, port, _)| port == to.port());
+        if sharers().any(|(sharer, ..)| sharer == host) {
             return Ok(());
         }
-        let shared_route =
-            if sharers.iter().all(|&(_, other)| other == route) { route } else { Route::Gateway };
+        let shared_route = if sharers().all(|(.., other)| other == route) { route } else { Route::Gateway };
         self.reserve(replacing)?;
-        self.granted.entry(to).or_insert_with(|| Vec::with_capacity(1)).push((host.clone(), route));
+        let place = self.note(host.clone(), to, route);
 
         // The name goes in before the address opens.
         let (key, meter) = (self.name_key(host, to), meter_of(host.as_str()));
@@ -73,9 +72,17 @@ impl Entries {
             .and_then(|()| self.maps.grants.put(&key.grant, &Grant { meter, route: shared_route as u64 }));
         if written.is_err() {
             self.maps.names.remove(&key);
-            self.granted.entry(to).or_default().pop();
+            self.granted.entry(to.ip()).or_default().remove(place);
         }
         written.context("the kernel did not take an address")
+    }
+
+    /// Returns its place among the address's hosts.
+    fn note(&mut self, host: HostName, to: SocketAddr, route: Route) -> usize {
+        let hosts = self.granted.entry(to.ip()).or_insert_with(|| Vec::with_capacity(1));
+        let place = hosts.partition_point(|&(_, port, _)| port <= to.port());
+        hosts.insert(place, (host, to.port(), route));
+        place
     }
 
     fn reserve(&mut self, replacing: bool) -> Result<()> {
@@ -94,13 +101,15 @@ impl Entries {
 
     /// Every grant.
     pub fn grants(&self) -> impl Iterator<Item = (&HostName, SocketAddr, Route)> {
-        self.granted.iter().flat_map(|(&to, hosts)| hosts.iter().map(move |(host, route)| (host, to, *route)))
+        self.granted.keys().flat_map(|&address| {
+            self.hosts_at(address)
+                .map(move |(host, port, route)| (host, SocketAddr::new(address, port), route))
+        })
     }
 
     /// The hosts that resolved to an address, with their ports and routes.
     pub fn hosts_at(&self, address: IpAddr) -> impl Iterator<Item = (&HostName, u16, Route)> {
-        let ports = self.granted.range(SocketAddr::new(address, 0)..=SocketAddr::new(address, u16::MAX));
-        ports.flat_map(|(to, hosts)| hosts.iter().map(|(host, route)| (host, to.port(), *route)))
+        self.granted.get(&address).into_iter().flatten().map(|(host, port, route)| (host, *port, *route))
     }
 
     pub fn add_span(&mut self, span: Span, port: u16, range: IpNet, value: u64) -> Result<()> {
@@ -125,11 +134,11 @@ impl Entries {
 
     /// Removes every entry from the maps.
     pub fn clear(&mut self) {
-        for (to, hosts) in std::mem::take(&mut self.granted) {
-            let key = self.grant_key(to);
-            self.maps.grants.remove(&key);
-            self.maps.grants.remove(&self.grant_key(SocketAddr::new(to.ip(), 0)));
-            hosts.iter().for_each(|(host, _)| self.maps.names.remove(&self.name_key(host, to)));
+        for (address, hosts) in std::mem::take(&mut self.granted) {
+            let at = |port| SocketAddr::new(address, port);
+            let ports = hosts.chunk_by(|a, b| a.1 == b.1).map(|sharers| sharers[0].1);
+            ports.chain([0]).for_each(|port| self.maps.grants.remove(&self.grant_key(at(port))));
+            hosts.iter().for_each(|(host, port, _)| self.maps.names.remove(&self.name_key(host, at(*port))));
         }
         self.ranges.drain(..).for_each(|key| self.maps.ranges.remove(&key));
         self.quota
@@ -147,11 +156,7 @@ impl Entries {
             let Ok(host) = crate::sys::c_text(&key.name.0).parse() else { continue };
             let entries = tables.entry(table).or_insert_with(|| new(table));
             let _ = entries.reserve(true);
-            entries
-                .granted
-                .entry(SocketAddr::new(to.address.into(), to.port))
-                .or_default()
-                .push((host, Route::Gateway));
+            entries.note(host, SocketAddr::new(to.address.into(), to.port), Route::Gateway);
         }
         for key in maps.ranges.keys() {
             tables.entry(key.table()).or_insert_with(|| new(key.table())).ranges.push(key);

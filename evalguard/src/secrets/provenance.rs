@@ -10,7 +10,7 @@ use std::mem;
 
 use foldhash::quality::RandomState;
 use foldhash::{HashMap, HashSet};
-use parking_lot::Mutex;
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::shape;
 
@@ -32,7 +32,8 @@ pub enum Scope<'a> {
 #[derive(Default)]
 pub struct Provenance {
     hasher: RandomState,
-    memory: Mutex<Memory>,
+    /// Made on first use, since many jobs never send a request.
+    memory: Mutex<Option<Box<Memory>>>,
 }
 
 #[derive(Default)]
@@ -48,10 +49,14 @@ struct Memory {
 }
 
 impl Provenance {
+    fn memory(&self) -> MappedMutexGuard<'_, Memory> {
+        MutexGuard::map(self.memory.lock(), |memory| &mut **memory.get_or_insert_default())
+    }
+
     /// Notes a word on its way from the job to `host`.
     pub fn sent(&self, host: &[u8], word: &[u8]) {
         let word = self.word(word);
-        let mut memory = self.memory.lock();
+        let mut memory = self.memory();
         if memory.sent.contains(&(word as u32)) || memory.given.touch(word) || memory.spent.len() >= HOSTS {
             return;
         }
@@ -67,13 +72,13 @@ impl Provenance {
 
     /// Whether the job has sent `host` more than could be remembered.
     pub fn is_overrun(&self, host: &[u8]) -> bool {
-        let memory = self.memory.lock();
+        let memory = self.memory();
         memory.spent.len() >= HOSTS || memory.spent.get(&self.hasher.hash_one(host)) == Some(&u32::MAX)
     }
 
     /// Lets `value` pass within `scope`, unless the job had sent it first. True if it now passes.
     pub fn issue(&self, scope: Scope<'_>, value: &[u8]) -> bool {
-        let mut memory = self.memory.lock();
+        let mut memory = self.memory();
         let (mut from_job, mut from_host) = (0, 0);
         shape::words(value, |text| {
             let word = self.word(text);
@@ -94,7 +99,7 @@ impl Provenance {
         let parents = memchr::memchr_iter(b'.', host).map(|dot| &host[dot + 1..]);
         let mut scopes =
             [Scope::Host(host), Scope::Domain(host)].into_iter().chain(parents.map(Scope::Domain));
-        let mut memory = self.memory.lock();
+        let mut memory = self.memory();
         scopes.any(|scope| memory.issued.touch(self.scoped(scope, value)))
     }
 

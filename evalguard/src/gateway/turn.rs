@@ -65,7 +65,9 @@ mod tests {
 
     use super::*;
 
-    fn on_a_thread<T: 'static>(work: impl Future<Output = T> + 'static) -> T {
+    fn run<T: 'static>(work: impl Future<Output = T> + 'static) -> T {
+        // Unlike the gateway's threads, this one may have had a runtime before, which ended in a burst.
+        WAITING.take();
         let runtime = tokio::runtime::LocalRuntime::new().unwrap();
         runtime.block_on(runtime.spawn_local(work)).unwrap()
     }
@@ -77,7 +79,7 @@ mod tests {
 
     /// The order of the steps of three connections that are readable at once.
     fn order(requests: usize) -> String {
-        on_a_thread(async move {
+        run(async move {
             let steps = Rc::new(RefCell::new(Vec::new()));
             let connections = ["a", "b", "c"].map(|name| {
                 let (steps, mut turn) = (steps.clone(), Turn::default());
@@ -105,7 +107,7 @@ mod tests {
 
     #[test]
     fn endless_bursts_cannot_keep_a_connection_unread() {
-        let waits = on_a_thread(async {
+        let waits = run(async {
             let (mut loud, mut quiet) = (Turn::default(), Turn::default());
             let gives_way = |_: &u32| {
                 bring(&mut loud, BURST);

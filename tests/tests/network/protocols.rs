@@ -64,6 +64,7 @@ fn icmp_raw_ip_and_multipath_sockets_are_refused() {
     let lab = Lab::new();
     let allowed = lab.fresh_addresses();
     lab.node().sysctl("ipv4/ping_group_range", "0 65535");
+    lab.node().sysctl("mptcp/enabled", "1");
     lab.tcp_witness(lab.outside(), &allowed, 7000);
     let tap = lab.tap();
     let mut cases = Cases::default();

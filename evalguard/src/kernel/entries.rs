@@ -56,11 +56,12 @@ impl Entries {
     /// go to the gateway. With `replacing`, it takes the place of a grant in a table that is about
     /// to be cleared, and needs no room of its own.
     pub fn grant(&mut self, host: &HostName, to: SocketAddr, route: Route, replacing: bool) -> Result<()> {
-        let sharers = || self.hosts_at(to.ip()).filter(|&(_, port, _)| port == to.port());
-        if sharers().any(|(sharer, ..)| sharer == host) {
+        let sharers = self.sharers(to);
+        if sharers.iter().any(|(sharer, ..)| sharer == host) {
             return Ok(());
         }
-        let shared_route = if sharers().all(|(.., other)| other == route) { route } else { Route::Gateway };
+        let shared_route =
+            if sharers.iter().all(|&(.., other)| other == route) { route } else { Route::Gateway };
         self.reserve(replacing)?;
         let place = self.note(host.clone(), to, route);
 
@@ -75,6 +76,12 @@ impl Entries {
             self.granted.entry(to.ip()).or_default().remove(place);
         }
         written.context("the kernel did not take an address")
+    }
+
+    fn sharers(&self, to: SocketAddr) -> &[(HostName, u16, Route)] {
+        let hosts = self.granted.get(&to.ip()).map_or(&[][..], Vec::as_slice);
+        let rest = &hosts[hosts.partition_point(|&(_, port, _)| port < to.port())..];
+        &rest[..rest.partition_point(|&(_, port, _)| port == to.port())]
     }
 
     /// Returns its place among the address's hosts.

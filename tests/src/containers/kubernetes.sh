@@ -1,6 +1,7 @@
 #!/bin/bash
 # kubernetes.sh DRIVER CGROUP DNS CNI-PLUGINS: starts a cluster of one node in a seal.
 # The node is 10.77.0.2. Pods are in 10.201.0.0/24, and Services in 10.202.0.0/24.
+# A test that fixes a Service's address takes one of the first 16, which Kubernetes hands out last.
 set -euo pipefail
 driver=$1 cgroup=$2 dns=$3 plugins=$4 node=10.77.0.2 by_systemd=false
 [ "$driver" != systemd ] || cgroup=/ by_systemd=true

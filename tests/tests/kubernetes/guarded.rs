@@ -98,7 +98,7 @@ pub fn a_pod_reaches_an_allowed_service_and_nothing_else_in_the_cluster(site: &S
     let mut web = pod("web", None, serve);
     web["metadata"]["labels"]["app"] = "web".into();
     site.create(&web).success();
-    let spec = json!({"clusterIP": "10.202.0.80", "selector": {"app": "web"}, "ports": [{"port": 80, "targetPort": 8080}]});
+    let spec = json!({"clusterIP": "10.202.0.11", "selector": {"app": "web"}, "ports": [{"port": 80, "targetPort": 8080}]});
     site.create(&json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "web"}, "spec": spec}))
         .success();
 

@@ -46,7 +46,7 @@ impl Site {
             ["maps", "docs", "store"].map(|name| lab.host(&format!("{name}.example.net")));
         let witness_address = lab.fresh_addresses()[0];
         let witness = lab.udp_witness(lab.outside(), &[witness_address], 7000);
-        lab.dns().set("web.evals.svc.cluster.local", &[ip("10.202.0.80")]);
+        lab.dns().set("web.evals.svc.cluster.local", &[ip("10.202.0.11")]);
         let local_dns = lab.add_dns(lab.outside(), &[LINK_LOCAL]);
         local_dns.set("maps.example.net", &[maps.v4()]);
         // One cluster's resolver is on a ClusterIP, and its roots come from the chart's values.

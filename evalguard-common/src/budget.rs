@@ -7,6 +7,11 @@ use crate::counter::Counter;
 /// How long open connections live on after a trip, unless it was on bytes.
 pub const GRACE_NS: u64 = 2_000_000_000;
 
+/// Gives the nanoseconds since boot. Most packets need no time, and reading it is slow.
+pub trait Clock: Fn() -> u64 + Copy {}
+
+impl<F: Fn() -> u64 + Copy> Clock for F {}
+
 #[repr(u8)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Limit {
@@ -82,10 +87,10 @@ impl Ledger {
 
     /// Adds `amount`, and says whether the sum is within the limit. If not, it trips.
     #[inline(always)]
-    fn add(&self, limit: Limit, amount: u64, now: u64) -> bool {
+    fn add(&self, limit: Limit, amount: u64, now: impl Clock) -> bool {
         let within = self.used(limit).add(amount) + amount <= self.limit(limit).get();
         if !within {
-            self.trip(limit, now);
+            self.trip(limit, now());
         }
         within
     }
@@ -107,14 +112,15 @@ impl Budgets<'_> {
 
     /// Whether open connections must stop.
     #[inline(always)]
-    pub fn is_cut(&self, now: u64) -> bool {
-        now >= self.job.cut_at.get() || self.run.is_some_and(|run| now >= run.cut_at.get())
+    pub fn is_cut(&self, now: impl Clock) -> bool {
+        let cut_at = self.job.cut_at.get().min(self.run.map_or(u64::MAX, |run| run.cut_at.get()));
+        cut_at != u64::MAX && now() >= cut_at
     }
 
     /// Charges all of `amount`, or none of it and trips.
     #[must_use]
     #[inline(always)]
-    pub fn charge(&self, limit: Limit, amount: u64, now: u64) -> bool {
+    pub fn charge(&self, limit: Limit, amount: u64, now: impl Clock) -> bool {
         if self.job.add(limit, amount, now) {
             match self.run {
                 Some(run) if !run.add(limit, amount, now) => run.used(limit).subtract(amount),
@@ -136,7 +142,7 @@ impl Budgets<'_> {
 
     /// Counts denials, past the limit too.
     #[inline(always)]
-    pub fn count_denials(&self, count: u64, now: u64) {
+    pub fn count_denials(&self, count: u64, now: impl Clock) {
         self.job.add(Limit::Denials, count, now);
         if let Some(run) = self.run {
             run.add(Limit::Denials, count, now);
@@ -162,7 +168,9 @@ mod tests {
         let admitted: usize = std::thread::scope(|scope| {
             let threads: Vec<_> = (0..12)
                 .map(|n| Budgets { job: &jobs[n % 3], run: Some(&run) })
-                .map(|b| scope.spawn(move || (0..2_000).filter(|_| b.charge(Limit::Connects, 1, 5)).count()))
+                .map(|b| {
+                    scope.spawn(move || (0..2_000).filter(|_| b.charge(Limit::Connects, 1, || 5)).count())
+                })
                 .collect();
             threads.into_iter().map(|thread| thread.join().unwrap()).sum()
         });
@@ -176,11 +184,13 @@ mod tests {
     fn bytes_cut_at_once_and_connects_after_the_grace() {
         let job = ledger(0);
         let budgets = Budgets { job: &job, run: None };
-        assert!(!budgets.charge(Limit::Connects, 1, 100));
-        assert!(budgets.is_tripped(100) && !budgets.is_cut(99 + GRACE_NS) && budgets.is_cut(100 + GRACE_NS));
+        assert!(!budgets.charge(Limit::Connects, 1, || 100));
+        assert!(
+            budgets.is_tripped(100) && !budgets.is_cut(|| 99 + GRACE_NS) && budgets.is_cut(|| 100 + GRACE_NS)
+        );
         job.limit(Limit::Sent).set(10);
-        assert!(budgets.charge(Limit::Sent, 10, 200) && !budgets.charge(Limit::Sent, 1, 300));
-        assert!(budgets.is_cut(300));
+        assert!(budgets.charge(Limit::Sent, 10, || 200) && !budgets.charge(Limit::Sent, 1, || 300));
+        assert!(budgets.is_cut(|| 300));
         assert_eq!((job.trip_cause(), job.used(Limit::Sent).get()), (Some(Limit::Connects), 10));
     }
 }

@@ -78,14 +78,12 @@ impl Guard {
 
     #[inline(always)]
     pub fn admit_connect(&self) -> bool {
-        let now = now();
-        !self.budgets.is_tripped(now) && self.budgets.charge(Limit::Connects, 1, now)
+        !self.budgets.is_tripped(now()) && self.budgets.charge(Limit::Connects, 1, now)
     }
 
     /// Whether open connections may still carry these bytes, which are then counted.
     #[inline(always)]
     pub fn admit_bytes(&self, flow: &Flow, direction: Limit, bytes: u64) -> bool {
-        let now = now();
         if self.budgets.is_cut(now) {
             return false;
         }

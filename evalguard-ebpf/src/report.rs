@@ -46,7 +46,7 @@ fn queue(guard: &Guard, flow: &Flow, what: What, to: &Destination) -> bool {
         fingerprint: 0,
     };
     if what.is_denial() {
-        guard.budgets.count_denials(1, now());
+        guard.budgets.count_denials(1, now);
     }
     let delivered = if what.is(Kind::DenyHello) {
         has_room(job) && send_named(job, &event, flow)

@@ -43,8 +43,8 @@ impl Client for GatewayClient {
         let mut ledgers = std::iter::once(budgets.job).chain(budgets.run);
         let mut only_connects =
             || ledgers.all(|ledger| matches!(ledger.trip_cause(), None | Some(Limit::Connects)));
-        let open = !budgets.is_tripped(now) || (first && only_connects() && !budgets.is_cut(now));
-        open && budgets.charge(Limit::Requests, 1, now)
+        let open = !budgets.is_tripped(now) || (first && only_connects() && !budgets.is_cut(|| now));
+        open && budgets.charge(Limit::Requests, 1, || now)
     }
 
     fn transferred(&self, host: &str, sent: u64, received: u64) {

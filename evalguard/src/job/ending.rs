@@ -73,7 +73,7 @@ impl Job {
                 let found = self.connections(diag, stuck)?;
                 let hopeful =
                     found.iter().any(|found| found.stored.is_some_and(|flow| flow.stage.is_outside()));
-                if !hopeful || Instant::now() > deadline || self.budgets().is_cut(sys::since_boot()) {
+                if !hopeful || Instant::now() > deadline || self.budgets().is_cut(sys::since_boot) {
                     return Ok(found.iter().try_for_each(|connection| diag.destroy(connection))?);
                 }
                 std::thread::sleep(Duration::from_millis(5));

@@ -50,7 +50,7 @@ impl Job {
             return;
         }
         if is_charged(&attempt) {
-            self.budgets().count_denials(count, sys::since_boot());
+            self.budgets().count_denials(count, sys::since_boot);
         }
         self.write(attempt, count);
         self.kernel().attempts.add(count);

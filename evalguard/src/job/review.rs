@@ -70,7 +70,7 @@ impl Job {
             review = self.review.lock();
             self.act_on_trip(&mut review);
         }
-        if !review.cut && self.budgets().is_cut(now) {
+        if !review.cut && self.budgets().is_cut(|| now) {
             review.cut = true;
             self.terms_sender.lock().take();
             kernel.doomed.add(1);
@@ -122,7 +122,7 @@ impl Job {
 
     /// Resets the connections whose packets the kernel is dropping, so that nobody hangs on them.
     pub(super) fn sweep(&self) -> Result<()> {
-        let cut = self.budgets().is_cut(sys::since_boot());
+        let cut = self.budgets().is_cut(sys::since_boot);
         let mut rules = MapRules::new(&*self.supervisor.maps, Table::NODE);
         self.reset_where(|_, mut flow| {
             // The table must not be swapped and cleared while a connection is judged under it.

@@ -98,6 +98,9 @@ fn scan_layer<const KEYS: bool>(
     }
     let (mut at, mut matched_to, mut decoded_to) = (0, 0, 0);
     while at < text.len() {
+        if !KEYS {
+            at += short_words(&text[at..]);
+        }
         let start = at;
         let mut kinds = 0;
         while let Some(kind @ 1..) = text.get(at).map(|&byte| KIND[usize::from(byte)]) {
@@ -127,6 +130,26 @@ fn scan_layer<const KEYS: bool>(
         }
         at += 1;
     }
+}
+
+/// How much of the start of `text` is sure to hold no eight letters and digits in a row. It ends
+/// between words. A bit stands for each byte, since a branch for each word of prose is slow.
+fn short_words(text: &[u8]) -> usize {
+    /// Multiplying by it moves the lowest bit of each byte into the highest byte.
+    const GATHER: u64 = 0x0102_0408_1020_4080;
+    let mut at = 0;
+    while let Some(block) = text[at..].first_chunk::<64>() {
+        let flags = block.map(|byte| u8::from(byte.is_ascii_alphanumeric()));
+        let bits =
+            flags.as_chunks().0.iter().rfold(0, |bits: u64, &eight| {
+                bits << 8 | u64::from_le_bytes(eight).wrapping_mul(GATHER) >> 56
+            });
+        match [1, 2, 4].iter().fold(bits, |starts, shift| starts & starts >> shift) {
+            0 => at += 64 - bits.leading_ones() as usize,
+            starts => return at + starts.trailing_zeros() as usize,
+        }
+    }
+    at
 }
 
 fn scan_base64<const KEYS: bool>(run: &[u8], layers: u8, seen: &mut impl FnMut(Sighting<'_>)) {

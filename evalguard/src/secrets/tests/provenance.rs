@@ -2,6 +2,7 @@ use http::StatusCode;
 
 use super::*;
 use crate::secrets::provenance::{RECENT, WORDS_PER_HOST};
+use crate::secrets::shape::{self, Sighting};
 
 fn answer(passed: &Passed, pairs: &[(&str, &str)]) {
     passed.exchange.response(&mut StatusCode::FOUND.clone(), &mut headers(pairs)).unwrap();
@@ -109,4 +110,23 @@ fn a_value_in_use_outlives_newer_ones() {
         }
     }
     assert!(send(&vault, &DOCS, "/", &[("cookie", &cookie(1))]).is_err());
+}
+
+#[test]
+fn skipping_short_words_loses_none_that_a_full_scan_finds() {
+    let mut found = 0;
+    for seed in 0..3000 {
+        let gaps = " .\n/:@[`{".chars().take(1 + seed % 9).collect::<String>();
+        let text = random(seed as u64, &format!("azAZ09bcdefg{gaps}"), seed % 400).replace('.', "é");
+        let (mut quick, mut full) = (Vec::new(), Vec::new());
+        shape::words(text.as_bytes(), |word| quick.push(word.to_vec()));
+        shape::scan(text.as_bytes(), &mut |sighting| {
+            if let Sighting::Word(word) = sighting {
+                full.push(word.to_vec());
+            }
+        });
+        assert_eq!(quick, full, "{text:?}");
+        found += full.len();
+    }
+    assert!(found > 3000, "{found}");
 }

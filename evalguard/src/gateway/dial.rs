@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -16,11 +17,15 @@ use super::route::{Route, Site, refusal};
 use super::wire::{Socket, Wire};
 use super::{Client, Unreachable, limits};
 use crate::secrets::Refusal;
+use crate::sys::sockets;
 
 /// How long one address has to itself, before the next is tried too (RFC 8305).
 const HEAD_START: Duration = Duration::from_millis(250);
 /// Keeps a NAT from forgetting a connection on which a model thinks for minutes.
 const KEEPALIVE: Duration = Duration::from_secs(60);
+/// A server with a shorter round trip is on this node or beside it. BBR would set a timer for each
+/// packet to it, which costs more than sending the packet.
+const NEAR: Duration = Duration::from_micros(100);
 
 /// Why a request or a tunnel went nowhere.
 pub enum Failure {
@@ -141,5 +146,12 @@ async fn open(client: &dyn Client, address: IpAddr, port: u16) -> io::Result<Tcp
     let socket = client.socket(address)?;
     sockopt::set_socket_keepalive(&socket, true)?;
     sockopt::set_tcp_keepidle(&socket, KEEPALIVE)?;
-    TcpSocket::from_std_stream(socket.into()).connect(SocketAddr::new(address, port)).await
+    let stream = TcpSocket::from_std_stream(socket.into()).connect(SocketAddr::new(address, port)).await?;
+    if sockets::round_trip(stream.as_fd()).is_some_and(|time| time < NEAR)
+        && sockopt::tcp_congestion(&stream).is_ok_and(|name| name == "bbr")
+    {
+        // It fails where the route locks the choice.
+        let _ = sockopt::set_tcp_congestion(&stream, "reno");
+    }
+    Ok(stream)
 }

@@ -3,8 +3,10 @@
 use std::collections::HashSet;
 use std::fs;
 use std::io;
+use std::mem::offset_of;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::time::Duration;
 
 use evalguard_common::maps::{PROBE_ANSWER, PROBE_OPTION};
 use rustix::io::{DupFlags, Errno};
@@ -23,36 +25,38 @@ pub(super) fn set_option(socket: BorrowedFd<'_>, name: i32, value: u32) -> io::R
     }
 }
 
+/// Fills as much of `value` as the kernel has.
+fn get_option(socket: BorrowedFd<'_>, level: i32, name: i32, value: &mut [u32]) -> io::Result<()> {
+    let mut size = size_of_val(value) as u32;
+    // SAFETY: the buffer has the stated size.
+    match unsafe {
+        libc::getsockopt(socket.as_raw_fd(), level, name, value.as_mut_ptr().cast(), &raw mut size)
+    } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
 /// How many packets a socket has dropped, for lack of room or by its filter.
 pub fn dropped(socket: impl AsFd) -> u32 {
-    let (mut counts, mut size) = ([0_u32; 9], 36);
-    // SAFETY: the buffer has the stated size. On failure it stays zero.
-    unsafe {
-        libc::getsockopt(
-            socket.as_fd().as_raw_fd(),
-            libc::SOL_SOCKET,
-            libc::SO_MEMINFO,
-            counts.as_mut_ptr().cast(),
-            &raw mut size,
-        )
-    };
+    let mut counts = [0; 9];
+    // On failure they stay zero.
+    let _ = get_option(socket.as_fd(), libc::SOL_SOCKET, libc::SO_MEMINFO, &mut counts);
     counts[libc::SK_MEMINFO_DROPS as usize]
+}
+
+/// A connection's round trip, if the kernel has timed one.
+pub fn round_trip(socket: BorrowedFd<'_>) -> Option<Duration> {
+    let mut info = [0; offset_of!(libc::tcp_info, tcpi_rtt) / 4 + 1];
+    get_option(socket, libc::IPPROTO_TCP, libc::TCP_INFO, &mut info).ok()?;
+    let [.., micros] = info;
+    (micros > 0).then(|| Duration::from_micros(micros.into()))
 }
 
 /// Whether the program that knows [`PROBE_OPTION`] runs for this socket.
 pub fn answers_probe(socket: BorrowedFd<'_>) -> bool {
-    let (mut value, mut size) = (0_u32, 4);
-    // SAFETY: the buffer has the stated size.
-    let failed = unsafe {
-        libc::getsockopt(
-            socket.as_raw_fd(),
-            libc::SOL_SOCKET,
-            PROBE_OPTION,
-            (&raw mut value).cast(),
-            &raw mut size,
-        )
-    };
-    failed != 0 && io::Error::last_os_error().raw_os_error() == Some(PROBE_ANSWER)
+    get_option(socket, libc::SOL_SOCKET, PROBE_OPTION, &mut [0])
+        .is_err_and(|error| error.raw_os_error() == Some(PROBE_ANSWER))
 }
 
 /// Resets a TCP socket's connection, and keeps it from making another: it is bound to an interface

@@ -1,16 +1,16 @@
 //! The way from the gateway to a server.
 
 use std::io::{self, Write};
-use std::net::{IpAddr, TcpStream};
+use std::net::{IpAddr, TcpStream, UdpSocket};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use evalguard_tests::address::{PRIVATE_V4, ip};
+use evalguard_tests::address::{NODE_V4, PRIVATE_V4, ROUTER_V4, ip};
 use evalguard_tests::server::{Certificate, Response, Version};
-use evalguard_tests::{Lab, json};
+use evalguard_tests::{Lab, json, wait_until};
 use parking_lot::Mutex;
 
-use crate::{ALLOW_MAPS, MAPS, listen, python, raw_server, read_head};
+use crate::{ALLOW_MAPS, MAPS, listen, python, raw_server, read_head, start};
 
 #[test]
 fn a_server_with_a_bad_certificate_gets_no_request() {
@@ -120,6 +120,45 @@ fn many_small_fetches_share_http2_where_the_server_has_it() {
         let on_http2: Vec<_> = (0..23).filter(|&n| requests[n].version == Version::HTTP_2).collect();
         assert_eq!(on_http2, [16, 17, 18, 19, 21][..shared]);
     }
+}
+
+#[test]
+fn bbr_is_left_on_for_a_far_server_or_a_locked_route_and_no_other_choice_is_changed() {
+    let lab = Lab::new();
+    let address = raw_server(&lab, MAPS, 80, |mut stream| drop(io::copy(&mut stream, &mut io::sink())));
+    // Whether any link has reno. There are several, since a busy machine can make one look far.
+    let any_has_reno = |choice: &str| {
+        lab.node().ip(&format!("route replace {address} via {ROUTER_V4} congctl {choice}\n"));
+        let script = r#"
+        streams = [socket.create_connection(("maps.example.net", 80)) for _ in range(20)]
+        for stream in streams:
+            stream.sendall(get().encode())
+            time.sleep(0.01)
+        sys.stdin.read()
+        "#;
+        let job = start(&lab, &lab.run(ALLOW_MAPS), script);
+        let mut links = String::new();
+        wait_until("each request has left", || {
+            links = lab.node().sh(&format!("ss -Htin state established dst {address}")).success().stdout;
+            links.matches("bytes_sent").count() == 20
+        });
+        job.wait().success();
+        links.contains("reno")
+    };
+    assert!(any_has_reno("bbr"));
+    assert!(!any_has_reno("lock bbr") && !any_has_reno("cubic"));
+
+    // A sender that keeps a slow queue from emptying delays each answer to a SYN.
+    lab.outside().sh("tc qdisc add dev lab0 root tbf rate 1mbit burst 1600 limit 1000000").success();
+    let filler = lab.outside().enter(|| UdpSocket::bind((ROUTER_V4, 0))).unwrap();
+    rustix::net::sockopt::set_socket_send_buffer_size(&filler, 4096).unwrap();
+    std::thread::scope(|scope| {
+        let job = scope.spawn(|| any_has_reno("bbr"));
+        while !job.is_finished() {
+            filler.send_to(&[0; 1400], (NODE_V4, 9)).unwrap();
+        }
+        assert!(!job.join().unwrap());
+    });
 }
 
 #[test]

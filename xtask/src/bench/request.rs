@@ -61,7 +61,7 @@ fn loads() -> [Load; 9] {
     [
         http1(warm(format!("wrk -t1 -c32 -d1s https://{FILES}/v1/small")), wrk),
         http2(warm(format!("h2load -c4 -m8 -D1 https://{FILES}/v1/small")), h2load),
-        http1(format!("h2load --h1 -c32 -D1 {json} https://{FILES}/v1/small"), h2load),
+        http1(warm(format!("h2load --h1 -c32 -D1 {json} https://{FILES}/v1/small")), h2load),
         http1(warm(format!("./xtask bench handshakes {FILES} /v1/small 8 250")), number),
         http1(curl(&format!("--http1.1 https://{FILES}/v1/large"), "download"), megabytes),
         http2(curl(&format!("--http2 https://{FILES}/v1/large"), "download"), megabytes),

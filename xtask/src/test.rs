@@ -64,7 +64,7 @@ fn build(suites: &[String]) -> Result<Vec<(String, PathBuf)>> {
     let mut arguments = vec!["test", "--no-run"];
     for suite in suites {
         match suite.as_str() {
-            "unit" => arguments.push("--lib"),
+            "unit" => arguments.extend(["--lib", "--bin", "xtask"]),
             "kernels" => arguments.extend(kernels::TESTS.iter().flat_map(|(suite, _)| ["--test", suite])),
             suite => arguments.extend(["--test", suite]),
         }

@@ -12,6 +12,7 @@ mod light;
 mod name;
 mod peers;
 mod request;
+mod sample;
 mod scale;
 mod scan_env;
 mod sink;
@@ -24,6 +25,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 
+use self::sample::Sample;
 use crate::cargo;
 
 /// Each group's function sets up its contenders and compares them on the rows that are wanted.
@@ -138,26 +140,22 @@ impl Bench {
 
         println!("\n{}: {}", row.name, row.work);
         let ratio = format!("{} / this", contenders[0].name);
-        println!("  {:<24}{:>14}{:>24}{ratio:>24}", "", row.unit, "range");
+        println!("  {:<24}{:>14}{:>24}{ratio:>24}{:>16}", "", row.unit, "range", "95% interval");
         for (contender, own) in contenders.iter().zip(&figures) {
             // Within a round, so that a machine whose speed drifts still gives the ratio.
-            let [_, ratio, _] = spread(figures[0].iter().zip(own).map(|(first, own)| first / own).collect());
-            let [least, median, most] = spread(own.clone()).map(shown);
-            let range = format!("{least} to {most}");
-            println!("  {:<24}{median:>14}{range:>24}{ratio:>24.2}", contender.name);
+            let ratios = Sample::new(figures[0].iter().zip(own).map(|(first, own)| first / own));
+            let (ratio, own) = (ratios.median(), Sample::new(own.iter().copied()));
+            let (median, range) = (shown(own.median()), own.range().map(shown).join(" to "));
+            let interval = ratios.interval().map(|ends| ends.map(shown).join(" to ")).unwrap_or_default();
+            println!("  {:<24}{median:>14}{range:>24}{ratio:>24.2}{interval:>16}", contender.name);
         }
-        let medians =
-            contenders.iter().zip(figures).map(|(each, own)| (each.name.to_owned(), spread(own)[1]));
+        let medians = contenders
+            .iter()
+            .zip(figures)
+            .map(|(each, own)| (each.name.to_owned(), Sample::new(own).median()));
         self.measured.borrow_mut().push((row, medians.collect()));
         Ok(())
     }
-}
-
-/// The least, the median and the most.
-fn spread(mut figures: Vec<f64>) -> [f64; 3] {
-    figures.sort_by(f64::total_cmp);
-    let last = figures.len() - 1;
-    [figures[0], f64::midpoint(figures[last / 2], figures[last.div_ceil(2)]), figures[last]]
 }
 
 fn shown(figure: f64) -> String {

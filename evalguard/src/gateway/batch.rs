@@ -35,10 +35,11 @@ impl Batched {
         Self(Rc::new(RefCell::new(Inner { stream, waiting, turn, linger })))
     }
 
-    /// Notes a request from the job, whose answer is the result of `answer`.
-    pub fn awaits<F: Future>(&self, answer: F) -> impl Future<Output = F::Output> + use<F> {
+    /// Notes a request from the job, whose answer is the result of `answer`. See [`Linger::is_alone`].
+    pub fn awaits<F: Future>(&self, answer: F, is_alone: bool) -> impl Future<Output = F::Output> + use<F> {
         let mut inner = self.0.borrow_mut();
         inner.turn.note_request();
+        inner.linger.is_alone = is_alone;
         let unanswered = inner.linger.note_request();
         answer.inspect(|_| drop(unanswered))
     }

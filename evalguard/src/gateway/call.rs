@@ -124,6 +124,11 @@ impl Call {
             && self.desk.calls.borrow().len() >= limits::CHATTY_CALLS
     }
 
+    /// Whether the job has no other connection on this thread.
+    pub fn is_alone(&self) -> bool {
+        self.desk.calls.borrow().len() == 1
+    }
+
     pub fn flow_started(&self) {
         self.flows.update(|flows| flows + 1);
     }

@@ -86,7 +86,9 @@ pub async fn serve_http2(call: Rc<Call>, stream: Stream) {
         .max_send_buf_size(limits::BUFFER)
         .serve_connection(
             TokioIo::new(stream.clone()),
-            service_fn(|request| stream.awaits(Box::pin(respond(call.clone(), request, None)))),
+            service_fn(|request| {
+                stream.awaits(Box::pin(respond(call.clone(), request, None)), call.is_alone())
+            }),
         );
     // h2 ends a connection that breaks the protocol, or floods it with resets or empty frames.
     if let Some(Err(error)) = Box::pin(stream.clone().drive(connection)).await

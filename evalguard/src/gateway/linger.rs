@@ -20,7 +20,12 @@ pub struct Linger {
     unanswered: Rc<()>,
     /// How many those would be if none had been answered since the last look.
     expected: usize,
+    /// How many answers wait, and until when.
+    held: usize,
     until: Option<Instant>,
+    /// It is the job's only connection. If all of its answers left together, the job, the gateway and
+    /// the server would only ever work one at a time. So they leave in halves.
+    pub is_alone: bool,
 }
 
 impl Linger {
@@ -33,14 +38,18 @@ impl Linger {
     /// Whether to send now. Only an answer starts a wait, so a streamed token by itself never does.
     pub fn poll(&mut self, cx: &mut Context<'_>, now: impl Fn() -> Instant) -> Poll<()> {
         let unanswered = Rc::strong_count(&self.unanswered) - 1;
-        let has_answer = std::mem::replace(&mut self.expected, unanswered) > unanswered;
+        self.held += std::mem::replace(&mut self.expected, unanswered) - unanswered;
         self.until = match self.until {
-            _ if unanswered == 0 => None,
+            _ if unanswered == 0 || (self.is_alone && self.held >= unanswered) => None,
             Some(until) => (now() < until).then_some(until),
-            None => has_answer.then(|| now() + LINGER),
+            None => (self.held > 0).then(|| now() + LINGER),
         };
+        if self.until.is_none() {
+            self.held = 0;
+            return Poll::Ready(());
+        }
         // The task is woken after the thread has looked at its sockets again.
-        if self.until.is_some() { pin!(yield_now()).poll(cx) } else { Poll::Ready(()) }
+        pin!(yield_now()).poll(cx)
     }
 }
 
@@ -65,6 +74,16 @@ mod tests {
         assert!(!sends(&mut linger, now));
         drop(third);
         assert!(sends(&mut linger, now));
+    }
+
+    #[test]
+    fn an_only_connection_sends_once_half_have_come() {
+        let (mut linger, now) = (Linger { is_alone: true, ..Linger::default() }, Instant::now());
+        let sent = [(); 8].map(|()| linger.note_request()).map(|request| {
+            drop(request);
+            sends(&mut linger, now)
+        });
+        assert_eq!(sent, [false, false, false, true, false, true, true, true]);
     }
 
     #[test]

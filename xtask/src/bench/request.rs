@@ -97,8 +97,9 @@ pub fn run(bench: &Bench) -> Result<()> {
     for (row, load) in ROWS.iter().zip(loads()) {
         let line = ["sh", "-c", &load.script];
         let figure = |command: &mut Command| {
-            let output = command.outcome().success().stdout;
-            (load.figure)(&output).with_context(|| output.clone())
+            let outcome = command.outcome();
+            ensure!(outcome.code == 0, "{outcome:?}");
+            (load.figure)(&outcome.stdout).with_context(|| outcome.stdout.clone())
         };
         let guarded = || {
             let run = lab.run(&policy);

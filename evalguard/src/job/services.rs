@@ -153,19 +153,19 @@ impl Shared {
             if any { Poll::Ready(()) } else { Poll::Pending }
         };
         while self.place.closed.run_until_cancelled(poll_fn(any_ready)).await.is_some() {
-            let mut failed = false;
+            let (mut failed, mut more) = (false, false);
             for socket in &sockets {
                 let Some(Ok(mut ready)) = socket.fd.readable().now_or_never() else { continue };
                 match self.take(socket, BATCH).map_err(|error| error.kind()) {
                     Err(io::ErrorKind::WouldBlock) => ready.clear_ready(),
-                    Err(io::ErrorKind::ConnectionAborted) | Ok(()) => {}
+                    Err(io::ErrorKind::ConnectionAborted) | Ok(()) => more = true,
                     // Most likely out of descriptors.
                     Err(_) => failed = true,
                 }
             }
             if failed {
                 Box::pin(sleep(Duration::from_millis(20))).await
-            } else {
+            } else if more {
                 tokio::task::yield_now().await
             }
         }

@@ -124,8 +124,12 @@ async fn serve_tls(call: Rc<Call>, mut wire: Wire) {
         }
     };
     wire.consume(length);
+    wire.in_handshake = true;
     let stream = match Box::pin(StartHandshake::from_parts(hello, wire).into_stream(config)).await {
-        Ok(stream) => Stream::tls(stream),
+        Ok(mut stream) => {
+            stream.get_mut().0.in_handshake = false;
+            Stream::tls(stream)
+        }
         Err(error) => return report_handshake(&call, &route, &error),
     };
     let _ = call.tls_site.set(route.site.clone());

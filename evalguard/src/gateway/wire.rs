@@ -9,12 +9,16 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use rustix::net::{SendFlags, send};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsStream;
 
 use super::buffer::Buffer;
 use super::limits::BUFFER;
+
+/// The type of all records after the hellos on TLS 1.3, and of none in a TLS 1.2 handshake.
+const TLS_ENCRYPTED: u8 = 23;
 
 /// A TCP socket, and the bytes that have passed it.
 pub struct Socket {
@@ -66,11 +70,14 @@ impl Drop for Socket {
 pub struct Wire {
     socket: Rc<Socket>,
     ahead: Buffer,
+    /// The gateway is answering the job's TLS handshake. Its last write, on TLS 1.3, is a session ticket
+    /// that nobody waits for. That leaves with the next packet, or after 200 ms.
+    pub in_handshake: bool,
 }
 
 impl Wire {
     pub fn new(socket: Rc<Socket>) -> Self {
-        Self { socket, ahead: Buffer::default() }
+        Self { socket, ahead: Buffer::default(), in_handshake: false }
     }
 
     /// What has arrived and is still to be read.
@@ -127,6 +134,13 @@ impl AsyncWrite for Wire {
     ) -> Poll<io::Result<usize>> {
         let mut stream = self.socket.stream.borrow_mut();
         let written = match data {
+            [ticket]
+                if self.in_handshake
+                    && ticket.starts_with(&[TLS_ENCRYPTED])
+                    && let Ok(count) = send(&*stream, ticket, SendFlags::MORE | SendFlags::NOSIGNAL) =>
+            {
+                Poll::Ready(Ok(count))
+            }
             [only] => Pin::new(&mut *stream).poll_write(cx, only),
             _ => Pin::new(&mut *stream).poll_write_vectored(cx, data),
         };

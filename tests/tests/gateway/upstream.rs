@@ -151,7 +151,7 @@ fn bbr_is_left_on_for_a_far_server_or_a_locked_route_and_no_other_choice_is_chan
     // A sender that keeps a slow queue from emptying delays each answer to a SYN.
     lab.outside().sh("tc qdisc add dev lab0 root tbf rate 1mbit burst 1600 limit 1000000").success();
     let filler = lab.outside().enter(|| UdpSocket::bind((ROUTER_V4, 0))).unwrap();
-    rustix::net::sockopt::set_socket_send_buffer_size(&filler, 4096).unwrap();
+    rustix::net::sockopt::set_socket_send_buffer_size(&filler, 32 << 10).unwrap();
     std::thread::scope(|scope| {
         let job = scope.spawn(|| any_has_reno("bbr"));
         while !job.is_finished() {

@@ -23,8 +23,8 @@ use crate::sys::sockets;
 const HEAD_START: Duration = Duration::from_millis(250);
 /// Keeps a NAT from forgetting a connection on which a model thinks for minutes.
 const KEEPALIVE: Duration = Duration::from_secs(60);
-/// A server with a shorter round trip is on this node or beside it. BBR would set a timer for each
-/// packet to it, which costs more than sending the packet.
+/// A server with a shorter round trip is on this node or beside it. BBR would set a timer for most
+/// packets to it, and those slow an upload.
 const NEAR: Duration = Duration::from_micros(100);
 
 /// Why a request or a tunnel went nowhere.

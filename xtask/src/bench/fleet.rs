@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::io::{Read, Write};
-use std::net::TcpListener;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::Command;
@@ -11,9 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use evalguard_tests::{Background, CommandExt, Lab, json, wait_until};
 
-use super::work;
-
-pub const HOST: &str = "maps.example.net";
+use super::name::{self, HOST};
 
 const METRICS: &str = "127.0.0.1:9464";
 
@@ -40,11 +37,7 @@ pub struct Holdings {
 impl Fleet {
     pub fn start() -> Result<Self> {
         let lab = Lab::new();
-        let [address, _] = lab.fresh_addresses();
-        lab.dns().set(HOST, &[address]);
-        let listener = lab.outside().enter(|| TcpListener::bind((address, 443)))?;
-        std::thread::spawn(|| work::serve(listener));
-        fs::copy(std::env::current_exe()?, lab.work_dir().join("xtask"))?;
+        name::serve(&lab)?;
         lab.write("policies/maps.toml", evalguard_tests::address::with_public(&format!(
             "check = 'name'\nallow = ['{HOST}']\n[budget]\nconnects = 'unlimited'\ndenials = 'unlimited'\nsent = 'unlimited'"
         )));

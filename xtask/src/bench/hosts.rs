@@ -1,16 +1,14 @@
 //! A policy with very many hosts.
 
-use std::net::TcpListener;
 use std::time::Instant;
-use std::{env, fs, thread};
 
 use anyhow::{Result, ensure};
 use evalguard_tests::{CommandExt, Lab};
 
-use super::{Bench, Contender, Row, work};
+use super::name::{self, HOST, Load};
+use super::{Bench, Contender, Row};
 
-const HOST: &str = "maps.example.net";
-const CONNECTIONS: u32 = 3000;
+const LOAD: Load = Load::new(3000, 0, 0);
 
 pub const ROWS: &[Row] = &[
     Row {
@@ -24,10 +22,7 @@ pub const ROWS: &[Row] = &[
 
 pub fn run(bench: &Bench) -> Result<()> {
     let lab = Lab::new();
-    let [address, _] = lab.fresh_addresses();
-    let listener = lab.outside().enter(|| TcpListener::bind((address, 443)))?;
-    thread::spawn(|| work::serve(listener));
-    fs::copy(env::current_exe()?, lab.work_dir().join("xtask"))?;
+    let address = name::serve(&lab)?;
     let names = |count: u32| (1..count).map(|n| format!("host-{n}.example.net")).chain([HOST.to_owned()]);
     let policy = |count| format!("version = 1\ncheck = 'name'\nallow = {:?}", Vec::from_iter(names(count)));
     let both = |row: &'static Row, sizes: [(&'static str, u32); 2], measure: &dyn Fn(u32) -> Result<f64>| {
@@ -53,9 +48,9 @@ pub fn run(bench: &Bench) -> Result<()> {
         names(10_000).zip(1..9_999_u32).map(|(name, n)| format!("198.18.{}.{} {name}\n", n / 256, n % 256));
     lab.node().write("/etc/hosts", format!("{address} {HOST}\n{}", String::from_iter(others)));
     both(&ROWS[0], sizes, &|count| {
-        let line = format!("./xtask bench connect {HOST} 443 {CONNECTIONS} 0 0");
+        let line = LOAD.client();
         let seconds: f64 =
             lab.run(&policy(count)).command(line.split(' ')).outcome().success().stdout.trim().parse()?;
-        Ok(f64::from(CONNECTIONS) / seconds)
+        Ok(LOAD.amount() / seconds)
     })
 }

@@ -7,6 +7,7 @@ mod docker;
 mod evidence;
 mod fleet;
 mod flood;
+mod hooks;
 mod hosts;
 mod light;
 mod name;
@@ -24,6 +25,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
+use evalguard_tests::Lab;
 
 use self::sample::Sample;
 use crate::cargo;
@@ -31,6 +33,7 @@ use crate::cargo;
 /// Each group's function sets up its contenders and compares them on the rows that are wanted.
 const GROUPS: &[Group] = &[
     Group { rows: name::ROWS, packages: peers::PACKAGES, run: name::run },
+    Group { rows: hooks::ROWS, packages: &[], run: hooks::run },
     Group { rows: hosts::ROWS, packages: &[], run: hosts::run },
     Group { rows: docker::ROWS, packages: &["iptables"], run: docker::run },
     Group { rows: evidence::ROWS, packages: &["jq"], run: evidence::run },
@@ -80,7 +83,7 @@ pub struct Bench {
     /// Only these contenders, such as `evalguard,unguarded`
     #[arg(long, value_delimiter = ',', value_name = "NAMES")]
     only: Vec<String>,
-    /// The lab's TCP congestion control in the `request` rows, such as `reno` [default: this machine's]
+    /// The lab's TCP congestion control in the `name`, `hooks` and `request` rows, such as `reno` [default: this machine's]
     #[arg(long, value_name = "NAME")]
     congestion: Option<String>,
     /// Draw the rows that have peers in this SVG file
@@ -121,15 +124,28 @@ impl Bench {
         self.rows.is_empty() || self.rows.iter().any(|start| row.name.starts_with(start))
     }
 
+    /// A new lab, with the congestion control that was asked for.
+    fn lab(&self) -> Lab {
+        let lab = Lab::new();
+        if let Some(name) = &self.congestion {
+            [lab.node(), lab.outside()].iter().for_each(|machine| machine.sysctl(peers::CONGESTION, name));
+        }
+        lab
+    }
+
     /// Measures and prints a row, if it is wanted. Ratios are of the first contender to each other.
-    pub fn compare(&self, row: &'static Row, mut contenders: Vec<Contender<'_>>) -> Result<()> {
+    pub fn compare(&self, row: &'static Row, contenders: Vec<Contender<'_>>) -> Result<()> {
+        self.compare_in(self.rounds.into(), row, contenders)
+    }
+
+    fn compare_in(&self, rounds: usize, row: &'static Row, mut contenders: Vec<Contender<'_>>) -> Result<()> {
         let chosen = |name: &str| self.only.iter().any(|only| only.eq_ignore_ascii_case(name));
         contenders.retain(|contender| self.only.is_empty() || chosen(contender.name));
         if !self.wants(row) || contenders.is_empty() {
             return Ok(());
         }
         let mut figures = vec![Vec::new(); contenders.len()];
-        for round in 0..=usize::from(self.rounds) {
+        for round in 0..=rounds {
             // The order turns, so that nobody always runs first.
             for index in (0..figures.len()).map(|turn| (turn + round) % figures.len()).collect::<Vec<_>>() {
                 let Contender { name, measure } = &mut contenders[index];

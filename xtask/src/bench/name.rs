@@ -1,6 +1,6 @@
 //! The kernel's name check, beside no guard and beside proxies that read the same name.
 
-use std::net::TcpListener;
+use std::net::{IpAddr, TcpListener};
 use std::process::Command;
 use std::{env, fs, thread};
 
@@ -10,7 +10,7 @@ use evalguard_tests::{CommandExt, Lab, json};
 use super::peers::{self, CLIENT_UID};
 use super::{Bench, Contender, Row, work};
 
-const HOST: &str = "maps.example.net";
+pub const HOST: &str = "maps.example.net";
 const GIB: u64 = 1 << 30;
 
 pub const ROWS: &[Row] = &[
@@ -23,17 +23,47 @@ pub const ROWS: &[Row] = &[
     Row { name: "name-upload", work: "three streams of 1 GiB in turn, to the server", unit: "MB/s" },
 ];
 
-/// For each row: connections, and the bytes up and down on each.
-const LOADS: [[u64; 3]; 3] = [[10_000, 0, 0], [3, 0, GIB], [3, GIB, 0]];
+const LOADS: [Load; 3] = [Load::new(10_000, 0, 0), Load::new(3, 0, GIB), Load::new(3, GIB, 0)];
 
-pub fn run(bench: &Bench) -> Result<()> {
-    let lab = Lab::new();
+/// Connections in turn, and the bytes up and down on each.
+#[derive(Clone, Copy)]
+pub struct Load {
+    connections: u64,
+    up: u64,
+    down: u64,
+}
+
+impl Load {
+    pub const fn new(connections: u64, up: u64, down: u64) -> Self {
+        Self { connections, up, down }
+    }
+
+    /// The command that does it, and prints the seconds that it took.
+    pub fn client(self) -> String {
+        format!("./xtask bench connect {HOST} 443 {} {} {}", self.connections, self.up, self.down)
+    }
+
+    /// Megabytes, or connections if they carry none.
+    pub fn amount(self) -> f64 {
+        let bytes = self.up + self.down;
+        self.connections as f64 * if bytes == 0 { 1.0 } else { bytes as f64 / 1e6 }
+    }
+}
+
+/// Starts the server for [`Load::client`], and returns its address.
+pub fn serve(lab: &Lab) -> Result<IpAddr> {
     let [address, _] = lab.fresh_addresses();
     lab.dns().set(HOST, &[address]);
     let listener = lab.outside().enter(|| TcpListener::bind((address, 443)))?;
     thread::spawn(|| work::serve(listener));
     // Other users may not be able to reach the checkout.
     fs::copy(env::current_exe()?, lab.work_dir().join("xtask"))?;
+    Ok(address)
+}
+
+pub fn run(bench: &Bench) -> Result<()> {
+    let lab = bench.lab();
+    let address = serve(&lab)?;
     let peers = peers::checking_names(&lab, HOST, address);
     for peer in &peers {
         let mut stranger = peer.machine.command_as(CLIENT_UID, "curl");
@@ -42,10 +72,8 @@ pub fn run(bench: &Bench) -> Result<()> {
         stranger.args(["-m10", "--resolve", &route, "https://other.example.org"]).outcome().exits(35);
     }
 
-    for (row, [connections, up, down]) in ROWS.iter().zip(LOADS) {
-        let line = format!("./xtask bench connect {HOST} 443 {connections} {up} {down}");
-        let amount =
-            if up + down == 0 { connections as f64 } else { (connections * (up + down)) as f64 / 1e6 };
+    for (row, load) in ROWS.iter().zip(LOADS) {
+        let (line, amount, connections) = (load.client(), load.amount(), load.connections);
         let rate =
             |command: &mut Command| Ok(amount / command.outcome().success().stdout.trim().parse::<f64>()?);
         let guarded = || {

@@ -5,9 +5,9 @@ use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use evalguard_tests::{CommandExt, Lab, json};
+use evalguard_tests::{CommandExt, json};
 
-use super::peers::{CLIENT_UID, CONGESTION};
+use super::peers::CLIENT_UID;
 use super::terminating::{self, FILES, SINK, STREAMS};
 use super::{Bench, Contender, Row};
 
@@ -72,10 +72,7 @@ fn loads() -> [Load; 9] {
 }
 
 pub fn run(bench: &Bench) -> Result<()> {
-    let lab = Lab::new();
-    if let Some(name) = &bench.congestion {
-        [lab.node(), lab.outside()].iter().for_each(|machine| machine.sysctl(CONGESTION, name));
-    }
+    let lab = bench.lab();
     // Other users may not be able to reach the checkout.
     fs::copy(env::current_exe()?, lab.work_dir().join("xtask"))?;
     fs::File::create(lab.work_dir().join("large"))?.set_len(BULK)?;

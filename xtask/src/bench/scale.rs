@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use evalguard_tests::CommandExt;
 
-use super::fleet::{Fleet, HOST, Holdings, kernel_kib};
+use super::fleet::{Fleet, Holdings, kernel_kib};
+use super::name::Load;
 use super::{Bench, Contender, Row};
 
 const LIVE: u64 = 1000;
 const STARTS: u32 = 5000;
 const BATCH: u32 = 250;
-const CONNECTIONS: u32 = 3000;
+const LOAD: Load = Load::new(3000, 0, 0);
 const SOAK: Duration = Duration::from_secs(600);
 /// Longer than the agent keeps an idle thread, and then takes to give freed memory back.
 const REST: Duration = Duration::from_secs(20);
@@ -73,8 +74,8 @@ fn crowded(bench: &Bench) -> Result<()> {
     let last = &jobs[jobs.len() - 1];
     lone.attach(last, "maps")?;
     let rate = |fleet: &Fleet| {
-        let mut client = fleet.command(last, &format!("./xtask bench connect {HOST} 443 {CONNECTIONS} 0 0"));
-        Ok(f64::from(CONNECTIONS) / client.outcome().success().stdout.trim().parse::<f64>()?)
+        let mut client = fleet.command(last, &LOAD.client());
+        Ok(LOAD.amount() / client.outcome().success().stdout.trim().parse::<f64>()?)
     };
     bench.compare(
         &ROWS[0],
@@ -128,7 +129,7 @@ fn churn(fleet: &Fleet, round: u32) -> Result<()> {
     for number in 0..BATCH {
         let job = format!("job-{round}-{number}");
         let cgroup = fleet.attach(&job, "maps")?;
-        let connected = fleet.command(&job, &format!("./xtask bench connect {HOST} 443 1 0 0")).output()?;
+        let connected = fleet.command(&job, &Load::new(1, 0, 0).client()).output()?;
         ensure!(connected.status.success(), "{job}: {}", String::from_utf8_lossy(&connected.stderr));
         fs::remove_dir(cgroup)?;
     }
@@ -143,7 +144,7 @@ fn mixed(fleet: &Fleet, round: u32) -> Result<()> {
         let running: Vec<_> = jobs.iter().map(|job| fleet.command(job, line).background()).collect();
         running.into_iter().for_each(|client| _ = client.wait().success());
     };
-    all(&format!("./xtask bench connect {HOST} 443 100 10000 100000"));
+    all(&Load::new(100, 10_000, 100_000).client());
     for job in &jobs {
         fleet.call("PUT", &format!("/v1/jobs/{job}/policy"), r#"{"policy": "docs"}"#)?;
     }

@@ -1,4 +1,4 @@
-//! The two ends of the `name` rows: a real ClientHello, then plain bytes, so that no TLS work hides
+//! The two ends of the `name` and `hooks` rows: a real ClientHello, then plain bytes, so that no TLS work hides
 //! the cost of the check.
 
 use std::io::{self, Read, Write};
@@ -15,7 +15,16 @@ const CHUNK: usize = 256 << 10;
 pub enum Client {
     /// Connects one time after another, and prints the seconds that it took
     #[command(hide = true)]
-    Connect { host: String, port: u16, connections: u32, up: u64, down: u64 },
+    Connect {
+        host: String,
+        port: u16,
+        connections: u32,
+        up: u64,
+        down: u64,
+        /// Do so for each line of input
+        #[arg(long)]
+        turns: bool,
+    },
     /// Makes a TLS connection for each request, and prints the requests per second
     #[command(hide = true)]
     Handshakes { host: String, path: String, threads: u32, each: u32 },
@@ -30,8 +39,17 @@ pub enum Client {
 impl Client {
     pub fn run(self) -> Result<ExitCode> {
         let figure = match self {
-            Self::Connect { host, port, connections, up, down } => {
-                connect(&host, port, connections, up, down)
+            Self::Connect { host, port, connections, up, down, turns } => {
+                let address =
+                    (&*host, port).to_socket_addrs()?.find(SocketAddr::is_ipv4).context("no address")?;
+                let once = || connect(&host, address, connections, up, down);
+                if turns {
+                    for _ in io::stdin().lines() {
+                        println!("{}", once()?);
+                    }
+                    return Ok(ExitCode::SUCCESS);
+                }
+                once()
             }
             Self::Handshakes { host, path, threads, each } => {
                 super::light::handshakes(&host, &path, threads, each)
@@ -44,8 +62,7 @@ impl Client {
     }
 }
 
-fn connect(host: &str, port: u16, connections: u32, up: u64, down: u64) -> Result<f64> {
-    let address = (host, port).to_socket_addrs()?.find(SocketAddr::is_ipv4).context("no address")?;
+fn connect(host: &str, address: SocketAddr, connections: u32, up: u64, down: u64) -> Result<f64> {
     // The session id tells the server how much to read and to write.
     let mut hello = Hello::to(host).padded_to(1800);
     hello.session = [up.to_be_bytes(), down.to_be_bytes(), [0; 8], [0; 8]].concat();

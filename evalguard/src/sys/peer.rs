@@ -2,17 +2,19 @@
 
 use std::fs;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::{SocketAddrAny, SocketAddrUnix};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags};
 
+use super::sockets::get_option;
+
 /// The supplementary groups that the peer had when it connected.
 pub fn groups(socket: BorrowedFd<'_>) -> io::Result<Vec<u32>> {
     let mut groups = vec![0; 64];
     loop {
-        let (outcome, length) = option(socket, libc::SO_PEERGROUPS, &mut groups);
+        let (outcome, length) = get_option(socket, libc::SOL_SOCKET, libc::SO_PEERGROUPS, &mut groups);
         groups.resize(length, 0);
         match outcome {
             Err(error) if error.raw_os_error() == Some(libc::ERANGE) => {}
@@ -24,7 +26,7 @@ pub fn groups(socket: BorrowedFd<'_>) -> io::Result<Vec<u32>> {
 /// A handle on the very process that connected, never on a later one with its id.
 pub fn process(socket: BorrowedFd<'_>, pid: u32) -> io::Result<OwnedFd> {
     let mut pidfd = [0];
-    match option(socket, libc::SO_PEERPIDFD, &mut pidfd).0 {
+    match get_option(socket, libc::SOL_SOCKET, libc::SO_PEERPIDFD, &mut pidfd).0 {
         // SAFETY: the kernel has just made this descriptor, and nothing else owns it.
         Ok(()) => Ok(unsafe { OwnedFd::from_raw_fd(pidfd[0].cast_signed()) }),
         Err(error) if error.raw_os_error() == Some(libc::ENOPROTOOPT) => holder(socket, pid),
@@ -58,15 +60,6 @@ fn holder(socket: BorrowedFd<'_>, pid: u32) -> io::Result<OwnedFd> {
     let mut numbers = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     numbers.find_map(is_other_end).ok_or(io::ErrorKind::NotFound)?;
     Ok(pidfd)
-}
-
-/// Reads a socket option made of 32-bit words, and says how many it has.
-fn option(socket: BorrowedFd<'_>, name: libc::c_int, words: &mut [u32]) -> (io::Result<()>, usize) {
-    let mut length = size_of_val(words) as libc::socklen_t;
-    let buffer = words.as_mut_ptr().cast();
-    // SAFETY: the kernel writes at most `length` bytes, which is the size of `words`.
-    let failed = unsafe { libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, name, buffer, &mut length) };
-    (if failed == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }, length as usize / size_of::<u32>())
 }
 
 /// The id of a group, from the system's group database.

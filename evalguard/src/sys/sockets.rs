@@ -25,16 +25,17 @@ pub(super) fn set_option(socket: BorrowedFd<'_>, name: i32, value: u32) -> io::R
     }
 }
 
-/// Fills as much of `value` as the kernel has.
-fn get_option(socket: BorrowedFd<'_>, level: i32, name: i32, value: &mut [u32]) -> io::Result<()> {
-    let mut size = size_of_val(value) as u32;
+/// Fills as much of `value` as the kernel has, and says how many words that is or, after ERANGE, would be.
+pub(super) fn get_option(
+    socket: BorrowedFd<'_>,
+    level: i32,
+    name: i32,
+    value: &mut [u32],
+) -> (io::Result<()>, usize) {
+    let (mut size, buffer) = (size_of_val(value) as u32, value.as_mut_ptr().cast());
     // SAFETY: the buffer has the stated size.
-    match unsafe {
-        libc::getsockopt(socket.as_raw_fd(), level, name, value.as_mut_ptr().cast(), &raw mut size)
-    } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
+    let failed = unsafe { libc::getsockopt(socket.as_raw_fd(), level, name, buffer, &raw mut size) };
+    (if failed == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }, size as usize / size_of::<u32>())
 }
 
 /// How many packets a socket has dropped, for lack of room or by its filter.
@@ -48,7 +49,7 @@ pub fn dropped(socket: impl AsFd) -> u32 {
 /// A connection's round trip, if the kernel has timed one.
 pub fn round_trip(socket: BorrowedFd<'_>) -> Option<Duration> {
     let mut info = [0; offset_of!(libc::tcp_info, tcpi_rtt) / 4 + 1];
-    get_option(socket, libc::IPPROTO_TCP, libc::TCP_INFO, &mut info).ok()?;
+    get_option(socket, libc::IPPROTO_TCP, libc::TCP_INFO, &mut info).0.ok()?;
     let [.., micros] = info;
     (micros > 0).then(|| Duration::from_micros(micros.into()))
 }
@@ -56,6 +57,7 @@ pub fn round_trip(socket: BorrowedFd<'_>) -> Option<Duration> {
 /// Whether the program that knows [`PROBE_OPTION`] runs for this socket.
 pub fn answers_probe(socket: BorrowedFd<'_>) -> bool {
     get_option(socket, libc::SOL_SOCKET, PROBE_OPTION, &mut [0])
+        .0
         .is_err_and(|error| error.raw_os_error() == Some(PROBE_ANSWER))
 }
 

@@ -56,17 +56,12 @@ impl Packet {
         self.skb.cast()
     }
 
+    /// It may be a request or be in TIME-WAIT, and then it has no flow.
     #[inline(always)]
     pub fn socket(&self) -> Option<*mut bpf_sock> {
-        // SAFETY: the field is null or a socket, and so is the result.
-        unsafe {
-            let socket = self.buffer().__bindgen_anon_2.sk;
-            if socket.is_null() {
-                return None;
-            }
-            let socket = helpers::bpf_sk_fullsock(socket);
-            (!socket.is_null()).then_some(socket)
-        }
+        // SAFETY: the field is null or a socket.
+        let socket = unsafe { self.buffer().__bindgen_anon_2.sk };
+        (!socket.is_null()).then_some(socket)
     }
 
     #[inline(always)]

@@ -11,6 +11,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use aya::programs::Program;
 use aya::{Ebpf, EbpfLoader};
 use evalguard_common::maps::Seat;
+use parking_lot::Mutex;
 
 use super::maps::{Maps, Runs, Size};
 use crate::sys::bpf::{self, Attached};
@@ -166,12 +167,24 @@ fn find(maps: &Maps, cgroup: &Cgroup, hook: u32) -> Result<Option<Attached>> {
     Ok(programs.into_iter().find(|program| program.maps.contains(&maps.seats.id)))
 }
 
-/// Verifying them is most of a start, and the kernel can verify several at once.
+/// Verifying them is most of a start, and the kernel can verify several at once. The last of [`HOOKS`]
+/// take longest, so they go first, each with a core to itself.
 fn load_all(object: &mut Ebpf) -> Result<HashMap<String, OwnedFd>> {
+    let mut waiting: Vec<_> = object.programs_mut().collect();
+    waiting.sort_by_key(|(name, _)| HOOKS.iter().position(|(hook, _)| hook == name));
+    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(waiting.len());
+    let waiting = Mutex::new(waiting);
+    let work = || -> Vec<Result<_>> {
+        let each = |(name, program)| Ok((String::from(name), load(program, name)?));
+        std::iter::from_fn(|| waiting.lock().pop()).map(each).collect()
+    };
     std::thread::scope(|scope| {
-        let each = |(name, program)| scope.spawn(move || Ok((String::from(name), load(program, name)?)));
-        let loading: Vec<_> = object.programs_mut().map(each).collect();
-        loading.into_iter().map(|thread| thread.join().map_err(|_| anyhow!("the loader panicked"))?).collect()
+        let others: Vec<_> = (1..threads).map(|_| scope.spawn(work)).collect();
+        let mut loaded = work();
+        for thread in others {
+            loaded.extend(thread.join().map_err(|_| anyhow!("the loader panicked"))?);
+        }
+        loaded.into_iter().collect()
     })
 }
 

@@ -11,6 +11,8 @@ use evalguard_tests::{CA_FILE, CommandExt, Lab, git};
 use super::{Bench, Contender, Row};
 
 const HOST: &str = "mirror.example.net";
+/// The job's user. Chromium starts faster as root, with no guard at all.
+const NOBODY: u32 = 65534;
 
 pub const PACKAGES: &[&str] = &["chromium", "git", "python3-pip"];
 
@@ -64,7 +66,7 @@ pub fn run(bench: &Bench) -> Result<()> {
         };
         let guarded = || time(&mut lab.run(&format!("allow = ['{HOST}']")).command(["sh", "-ec", &script]));
         let roots = [("PIP_CERT", CA_FILE), ("NODE_EXTRA_CA_CERTS", CA_FILE)];
-        let unguarded = || time(lab.node().command("sh").args(["-ec", &script]).envs(roots));
+        let unguarded = || time(lab.node().command_as(NOBODY, "sh").args(["-ec", &script]).envs(roots));
         bench.compare(
             row,
             vec![Contender::new("evalguard", guarded), Contender::new("unguarded", unguarded)],

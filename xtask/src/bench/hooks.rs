@@ -9,7 +9,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::path::Path;
 use std::process::{Child, ChildStdout, Command, Stdio};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
 use super::name::{self, HOST, Load};
 use super::{Bench, Contender, Row};
@@ -57,7 +57,8 @@ struct Client {
 
 impl Client {
     fn start(command: &mut Command) -> Result<Self> {
-        let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let mut process =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
         let answers = BufReader::new(process.stdout.take().context("no output")?);
         Ok(Self { process, answers })
     }
@@ -65,7 +66,12 @@ impl Client {
     /// Returns the seconds that it took.
     fn take_turn(&mut self) -> Result<f64> {
         writeln!(self.process.stdin.as_ref().context("no input")?)?;
-        Ok((&mut self.answers).lines().next().context("the client ended")??.parse()?)
+        match (&mut self.answers).lines().next() {
+            Some(answer) => Ok(answer?.parse()?),
+            None => {
+                bail!("it ended: {}", io::read_to_string(self.process.stderr.take().context("it ended")?)?)
+            }
+        }
     }
 }
 

@@ -92,7 +92,8 @@ impl Kernel {
         qemu.args(["-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"]);
         qemu.args(["-serial", "stdio", "-serial"]).arg(format!("file:{}", status.display()));
         qemu.arg("-kernel").arg(files.join("vmlinuz")).arg("-initrd").arg(&initrd);
-        qemu.args(["-append", "console=ttyS0 loglevel=3 panic=-1 mitigations=off no_timer_check"]);
+        // With random addresses, QEMU translates a program anew at each start.
+        qemu.args(["-append", "console=ttyS0 loglevel=3 panic=-1 mitigations=off no_timer_check norandmaps"]);
         qemu.stdin(Stdio::null()).stdout(console).status()?;
         let status = fs::read_to_string(status).unwrap_or_default();
         status
